@@ -1,6 +1,7 @@
 """Child processes and fresh interpreters for tests, each under a deadline."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -99,11 +100,27 @@ def run_function(function, *args, **options):
     return run_python("-c", f"from {function.__module__} import {name}; {name}(*{args!r})", **options)
 
 
+def in_fresh_interpreter(test=None, /, **env):
+    """Decorate a test whose body needs a process and a domain of its own. Its arguments must be literals."""
+    if test is None:
+        return functools.partial(in_fresh_interpreter, **env)
+
+    @functools.wraps(test)
+    def wrapper(**arguments):
+        name = test.__name__
+        run_python(
+            "-c", f"from {test.__module__} import {name}; {name}.__wrapped__(**{arguments!r})", env=env
+        )
+
+    return wrapper
+
+
 class Children:
     """Starts standard library processes, and kills those still running when the block ends."""
 
     def __init__(self):
         self._started = []
+        self._pipes = []
 
     def __enter__(self):
         return self
@@ -113,6 +130,8 @@ class Children:
             process.kill()
             process.join()
             process.close()
+        for pipe in self._pipes:
+            pipe.close()
 
     def start(self, target, *args, method="spawn", env=None):
         process = multiprocessing.get_context(method).Process(target=target, args=args)
@@ -120,6 +139,16 @@ class Children:
             process.start()
         self._started.append(process)
         return process
+
+    def converse(self, target, *args, **options):
+        """Start `target(pipe, *args)`, and return the process and the other end of the pipe.
+
+        The pipe orders a test's steps without the library under test, and raises EOFError if the child dies.
+        """
+        ours, theirs = multiprocessing.Pipe()
+        self._pipes.append(ours)
+        with theirs:
+            return self.start(target, theirs, *args, **options), ours
 
     def join(self, *processes, exitcode=0):
         for process in processes:

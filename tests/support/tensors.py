@@ -3,6 +3,8 @@
 On the host they are NumPy arrays, which spares each child process the import of torch.
 """
 
+import math
+
 import numpy as np
 
 KIB = 1 << 10
@@ -39,3 +41,13 @@ def finish_work(device):
         import torch
 
         torch.cuda.synchronize()
+
+
+def patterned(shape, dtype, device, seed=0):
+    """A torch tensor of any dtype with arbitrary bytes, none of which make a NaN."""
+    import torch
+
+    count = math.prod(shape)
+    limit = 2 if dtype == torch.bool else 64
+    data = np.random.default_rng(seed).integers(limit, size=(count + 1) * dtype.itemsize, dtype=np.uint8)
+    return torch.from_numpy(data).to(device).view(dtype)[:count].view(shape)
