@@ -1,0 +1,10 @@
+"""cump beside its peers, in one run, with every value checked: `python -m benchmarks --help`."""
+
+GROUPS = {
+    "queue": "cump.Queue, one sender and one reader",
+    "objects": "Python objects and NumPy arrays",
+    "scaling": "many senders, one reader",
+    "pool": "worker pools",
+    "weights": "one state dict, many readers",
+    "dropin": "cump.multiprocessing",
+}

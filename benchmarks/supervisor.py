@@ -1,0 +1,191 @@
+"""Runs the cells in a child process under a watchdog, so that a crash or a hang costs one cell.
+
+The child, the driver, announces each cell and then its result. After a failure its whole process group is
+killed, and a new driver goes on from the next cell.
+"""
+
+import contextlib
+import faulthandler
+import importlib
+import json
+import multiprocessing
+import os
+import platform
+import resource
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from benchmarks import crew, report
+
+# A contender that fails this often in a group is left out of the rest of it, for that device.
+FAILURES_ALLOWED = 2
+
+
+def describe_machine(options):
+    import torch
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "gpu": torch.cuda.get_device_name() if "cuda" in options.devices else None,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "quick": options.quick,
+    }
+
+
+def identity(cell):
+    return cell["group"], cell["device"], cell["row"], cell["contender"]
+
+
+def keeps_failing(cell, earlier):
+    same = ("group", "device", "contender")
+    statuses = [other["status"] for other in earlier if all(other[key] == cell[key] for key in same)]
+    return statuses.count("failed") + statuses.count("hung") >= FAILURES_ALLOWED
+
+
+def outcome_of(measure):
+    try:
+        figure = measure()
+    except ModuleNotFoundError as error:
+        if error.name.partition(".")[0] == "cump":
+            raise
+        return {"status": "missing", "detail": f"{error.name} is not installed"}
+    return {"status": "ok", "value": figure.value, "extra": figure.extra}
+
+
+def drive_group(pipe, group, options, earlier):
+    done = set(map(identity, earlier))
+    for row in importlib.import_module(f"benchmarks.groups.{group}").rows(options):
+        for contender, measure in row.contenders.items():
+            cell = {
+                "group": group,
+                "device": row.device,
+                "row": row.name,
+                "contender": contender,
+                "unit": row.unit,
+            }
+            if options.rows in row.name and identity(cell) not in done:
+                pipe.send(("begin", cell))
+                skip = keeps_failing(cell, earlier)
+                pipe.send(("end", {"status": "skipped"} if skip else outcome_of(measure)))
+
+
+def drive(pipe, groups, options, earlier):
+    os.setsid()
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    # torch.multiprocessing keeps a descriptor open for each host tensor in flight.
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    try:
+        crew.warm_up()
+        pipe.send(("machine", describe_machine(options)))
+        for group in groups:
+            drive_group(pipe, group, options, earlier)
+            pipe.send(("next group", None))
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(("failed", f"{type(error).__name__}: {error}"))
+
+
+class Run:
+    """The results so far, and the groups still to run."""
+
+    def __init__(self, groups, options, patience, path):
+        self.groups, self.options, self.patience, self.path = list(groups), options, patience, path
+        self.machine = None
+        self.cells = []
+        self.current = None
+        self.group_began = self.cell_began = time.monotonic()
+
+    @property
+    def results(self):
+        return {"machine": self.machine, "cells": self.cells}
+
+    def complete(self):
+        while self.groups:
+            self.run_driver()
+        return self.results
+
+    def run_driver(self):
+        context = multiprocessing.get_context("spawn")
+        pipe, drivers_end = context.Pipe(duplex=False)
+        driver = context.Process(target=drive, args=(drivers_end, self.groups, self.options, self.cells))
+        driver.start()
+        drivers_end.close()
+        try:
+            if failure := self.follow(driver, pipe):
+                self.fail(*failure)
+            else:
+                driver.join(self.patience)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(driver.pid, signal.SIGKILL)
+            driver.kill()
+            driver.join()
+            pipe.close()
+
+    def follow(self, driver, pipe):
+        """Record what the driver reports. Return a status and its reason if it stops short."""
+        while self.groups:
+            deadline = time.monotonic() + self.patience
+            # The driver's children may hold the pipe open, so its death isn't always an end of file.
+            while not pipe.poll(0.2):
+                if not driver.is_alive():
+                    return "failed", f"a process died (exit code {driver.exitcode})"
+                if time.monotonic() > deadline:
+                    os.kill(driver.pid, signal.SIGUSR1)  # It prints where it is stuck.
+                    time.sleep(0.2)
+                    return "hung", f"no result after {self.patience:g} s"
+            try:
+                kind, content = pipe.recv()
+            except EOFError:
+                driver.join(1)
+                return "failed", f"a process died (exit code {driver.exitcode})"
+            if kind == "failed":
+                return kind, content
+            self.note(kind, content)
+        return None
+
+    def note(self, kind, content):
+        if kind == "machine" and not self.machine:
+            self.machine = content
+            print(report.heading(content), flush=True)
+        elif kind == "begin":
+            self.current, self.cell_began = content, time.monotonic()
+        elif kind == "end":
+            self.record(content)
+        elif kind == "next group":
+            self.end_group()
+
+    def record(self, outcome):
+        self.cells.append(self.current | outcome | {"took_s": round(time.monotonic() - self.cell_began, 2)})
+        self.current = None
+        if self.path:
+            self.path.write_text(json.dumps(self.results, indent=1) + "\n")
+
+    def fail(self, status, detail):
+        if not self.machine:
+            sys.exit(f"the benchmarks could not start: {detail}")
+        between_cells = self.current is None
+        if between_cells:
+            self.current = {
+                "group": self.groups[0],
+                "device": "",
+                "row": "(set-up)",
+                "contender": "cump",
+                "unit": "",
+            }
+        self.record({"status": status, "detail": detail})
+        if between_cells:  # A new driver would only fail in the same place.
+            self.end_group()
+
+    def end_group(self):
+        began, self.group_began = self.group_began, time.monotonic()
+        print(report.table(self.groups.pop(0), self.cells, self.group_began - began), end="", flush=True)
