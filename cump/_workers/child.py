@@ -1,0 +1,167 @@
+"""A worker's life, from its first instruction to its exit."""
+
+from __future__ import annotations
+
+import dataclasses
+import faulthandler
+import io
+import os
+import pickle
+import signal
+import sys
+import traceback
+from multiprocessing import process, resource_tracker, spawn, util
+from typing import Any, NoReturn
+
+from cump import _core, _devices, _lifecycle
+from cump._workers import death, gpu, interpreter, lifeline, namespaces, tree
+from cump._workers.info import WorkerInfo, set_worker_info
+from cump._workers.script import Script
+
+
+@dataclasses.dataclass
+class Instructions:
+    """What a worker is told. A descriptor is given by its position in the list that the worker receives,
+    because a worker forked from a server knows it by another number than its parent does."""
+
+    preparation: dict[str, Any]  # For multiprocessing.spawn.prepare.
+    main: tuple[bytes, Script | None]
+    box: bytes  # A pickled queue, whose one message ends with the process object.
+    info: WorkerInfo
+    device: int | None
+    ignore_interrupts: bool
+    dies_with_parent: bool
+    like_stdlib: bool
+    supervised: bool  # Its failure goes to the end of the launch file, instead of standard error.
+    parent_fd: int
+    tracker_fd: int
+    stream_fds: tuple[int, ...]  # Its standard output and error, unless it inherits them.
+    line_buffered: bool
+    sentinel_fd: int | None  # The write end of its sentinel, where that is a pipe.
+
+
+_fds: list[int] = []
+
+
+class InheritedFd:
+    """What multiprocessing's reducers hold in place of a descriptor that they pass to a new process."""
+
+    def __init__(self, position: int) -> None:
+        self._position = position
+
+    def detach(self) -> int:
+        return _fds[self._position]
+
+
+def main(fds: list[int], server_fd: int | None = None) -> NoReturn:
+    """Become the worker that the launch file describes. One that a server forked dies with that server."""
+    _lifecycle.begin_worker()
+    _fds[:] = fds
+    sys.exit(_Worker(interpreter.read_launch_file(fds[0])).live(server_fd))
+
+
+class _Worker:
+    def __init__(self, instructions: Instructions) -> None:
+        self._told = instructions
+        self._report_fd = _fds[0]
+        self._failed = False
+
+    def live(self, server_fd: int | None) -> int:
+        parent_fd = _fds[self._told.parent_fd]
+        if self._told.dies_with_parent:
+            _core.die_with(os.dup(parent_fd) if server_fd is None else server_fd)
+        try:
+            self._adopt_descriptors()
+            self._accept_interrupts()
+            worker = self._receive()
+        except BaseException as error:
+            exitcode = self._fail(error)
+            self._end_descendants()
+            return exitcode
+
+        # multiprocessing would wait for this process's children before it showed an exception.
+        def run() -> None:
+            del worker.run
+            util.Finalize(None, self._end_descendants, exitpriority=0)
+            try:
+                worker.run()
+            except BaseException as error:
+                raise SystemExit(self._fail(error)) from None
+
+        worker.run = run
+        return int(worker._bootstrap(parent_fd))
+
+    def _adopt_descriptors(self) -> None:
+        told = self._told
+        for fd in _fds:
+            os.set_inheritable(fd, False)
+        if told.sentinel_fd is not None:
+            lifeline.hold(_fds[told.sentinel_fd])
+        resource_tracker._resource_tracker._fd = _fds[told.tracker_fd]  # type: ignore[attr-defined]
+        for standard, position in enumerate(told.stream_fds, start=1):
+            os.dup2(_fds[position], standard)
+            os.close(_fds[position])
+        if told.line_buffered and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)
+        if told.supervised:
+            faulthandler.enable(self._report_fd)
+        else:
+            os.close(self._report_fd)
+            if not told.like_stdlib:
+                faulthandler.enable(2)
+
+    def _accept_interrupts(self) -> None:
+        if self._told.ignore_interrupts:
+            # Unlike SIG_IGN, a handler isn't inherited by the programs that a task runs.
+            signal.signal(signal.SIGINT, lambda *_: None)
+            signal.siginterrupt(signal.SIGINT, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+    def _receive(self) -> Any:
+        told = self._told
+        set_worker_info(told.info)
+        if told.device is not None and told.device >= 0:
+            _devices.set_default(told.device)
+            gpu.make_current(told.device)
+        starting: Any = process.current_process()
+        starting._inheriting = True  # Under this flag, starting a process is an error that explains itself.
+        try:
+            spawn.prepare(told.preparation)
+            namespaces.install_main(*told.main)
+            box = pickle.loads(told.box)
+            try:
+                worker = box.get()[-1]
+            finally:
+                box.close()
+        finally:
+            del starting._inheriting
+        # With this flag in the configuration, multiprocessing would refuse the worker children.
+        worker._was_daemon = worker._config.pop("daemon", False)
+        return worker
+
+    def _fail(self, error: BaseException) -> int:
+        """Report what ended the worker early, and return its exit code."""
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            exitcode = int(error.code or 0)
+        else:
+            exitcode = 1
+            self._show(error)
+        if exitcode:
+            self._failed = True
+            _lifecycle.fail()
+        return exitcode
+
+    def _show(self, error: BaseException) -> None:
+        if self._told.supervised:
+            death.report_error(self._report_fd, error)
+        elif isinstance(error, SystemExit):
+            print(error.code, file=sys.stderr, flush=True)
+        # Ctrl-C reaches the whole process group, and the parent's traceback is enough.
+        elif self._told.like_stdlib or not isinstance(error, KeyboardInterrupt):
+            text = "".join(traceback.format_exception(error))
+            print(f"Process {process.current_process().name}:\n{text}", end="", file=sys.stderr, flush=True)
+
+    def _end_descendants(self) -> None:
+        if self._failed and self._told.dies_with_parent:
+            tree.end(process.active_children())
+            tree.kill_descendants()

@@ -1,0 +1,107 @@
+"""A worker's GPU: making it the frameworks' current device, and asking the driver how it is."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# The driver's errors after which every call in the process fails.
+_STICKY_ERRORS = {
+    214: "CUDA_ERROR_ECC_UNCORRECTABLE",
+    220: "CUDA_ERROR_NVLINK_UNCORRECTABLE",
+    700: "CUDA_ERROR_ILLEGAL_ADDRESS",
+    702: "CUDA_ERROR_LAUNCH_TIMEOUT",
+    710: "CUDA_ERROR_ASSERT",
+    714: "CUDA_ERROR_HARDWARE_STACK_ERROR",
+    715: "CUDA_ERROR_ILLEGAL_INSTRUCTION",
+    716: "CUDA_ERROR_MISALIGNED_ADDRESS",
+    717: "CUDA_ERROR_INVALID_ADDRESS_SPACE",
+    718: "CUDA_ERROR_INVALID_PC",
+    719: "CUDA_ERROR_LAUNCH_FAILED",
+}
+
+
+def make_current(ordinal: int) -> None:
+    """Make a GPU the current device of torch and CuPy, now or when they are imported."""
+    if ordinal == 0:  # Every framework starts there.
+        return
+
+    def for_torch(torch: Any) -> None:
+        # set_device opens a context, so it waits until torch initialises CUDA for a reason of its own.
+        torch.cuda._lazy_call(lambda: torch.cuda.set_device(ordinal))
+
+    _after_import("torch", for_torch)
+    _after_import("cupy", lambda cupy: cupy.cuda.Device(ordinal).use())
+
+
+def is_initialised() -> bool:
+    """Whether anything in this process has called cuInit, after which a forked child can't use CUDA."""
+    driver = _loaded_driver()
+    return driver is not None and driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
+def poison(*, wait: bool = False) -> str | None:
+    """The name of the error that has made this thread's CUDA context unusable, if any. Opens no context.
+
+    A kernel's fault shows only once the kernel has run: `wait` first waits for all queued work.
+    Where the driver isn't loaded, this costs a search of the library path.
+    """
+    driver = _loaded_driver()
+    if driver is None:
+        return None
+    return _STICKY_ERRORS.get(driver.cuCtxSynchronize() if wait else driver.cuStreamQuery(None))
+
+
+_driver: ctypes.CDLL | None = None
+
+
+def _loaded_driver() -> ctypes.CDLL | None:
+    global _driver
+    if _driver is None:
+        try:
+            _driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        except OSError:
+            return None
+    return _driver
+
+
+def _after_import(name: str, action: Callable[[Any], object]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, action))
+
+
+class _ImportWatcher:
+    """A finder that lets the other finders find one module, and acts when its code has run."""
+
+    def __init__(self, name: str, action: Callable[[Any], object]) -> None:
+        self._name = name
+        self._action = action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                if spec.loader:
+                    self._watch(spec.loader)
+                return spec
+        return None
+
+    def _watch(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == self._name:  # An archive has one loader for all its modules.
+                self._action(module)
+
+        loader.exec_module = execute_then_act
