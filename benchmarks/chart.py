@@ -7,14 +7,14 @@ from matplotlib.ticker import FuncFormatter
 
 from benchmarks import GROUPS, report
 
-COLOURS = {"cump": "#0b7a75", "torch": "#e4572e", "stdlib": "#e4572e"}
+COLOURS = {"cump": "#0b7a75", "torch": "#e4572e", "stdlib": "#f0a07c"}
 OTHER_COLOURS = ["#8d99ae", "#c3cad6", "#d9b44a", "#7d6b91"]
 MEMORY = {"cuda": "CUDA memory", "cpu": "host memory"}
 
 
 def duration(microseconds, _position=None):
     scale, unit = (1e6, "s") if microseconds >= 1e6 else (1e3, "ms") if microseconds >= 1e3 else (1, "µs")
-    return f"{microseconds / scale:.3g} {unit}"
+    return f"{float(f'{microseconds / scale:.3g}'):g} {unit}"
 
 
 def draw_panel(axes, cells, colours):
@@ -26,14 +26,14 @@ def draw_panel(axes, cells, colours):
         for index, (name, value) in enumerate(bars.items()):
             centre = position + (index - (len(bars) - 1) / 2) * height
             handles[name] = axes.barh(centre, value, 0.9 * height, color=colours[name])
-            ratio = f"  {value / bars['cump']:.1f}x" if name != "cump" and "cump" in bars else ""
+            ratio = f"  {report.number(value / bars['cump'])}x" if name != "cump" and "cump" in bars else ""
             axes.text(1.1 * value, centre, duration(value) + ratio, va="center", fontsize=7)
         if "floor" in row:
             span = (position - 0.42, position + 0.42)
             handles["floor"] = axes.vlines(row["floor"]["value"], *span, color="black", linewidth=1)
     values = [cell["value"] for cell in cells]
     axes.set_xscale("log")
-    axes.set_xlim(min(values) / 3, max(values) * 12)
+    axes.set_xlim(min(values) / 3, max(values) * 20)
     axes.xaxis.set_major_formatter(FuncFormatter(duration))
     axes.set_yticks(range(len(rows)), [name for _, name, _ in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)

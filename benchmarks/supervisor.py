@@ -23,6 +23,13 @@ from benchmarks import crew, report
 # A contender that fails this often in a group is left out of the rest of it, for that device.
 FAILURES_ALLOWED = 2
 
+# The least time that imports, and starting or ending a crew, are given.
+SET_UP_SECONDS = 30
+
+# glibc moves these two thresholds as a process runs, so whether a fresh tensor costs page faults would depend
+# on which cell came before. They are fixed for everyone: below 32 MiB, freed memory is reused.
+MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+
 
 def describe_machine(options):
     import torch
@@ -109,6 +116,7 @@ class Run:
         return {"machine": self.machine, "cells": self.cells}
 
     def complete(self):
+        os.environ.update(MALLOC_SETTINGS | os.environ)
         while self.groups:
             self.run_driver()
         return self.results
@@ -123,7 +131,7 @@ class Run:
             if failure := self.follow(driver, pipe):
                 self.fail(*failure)
             else:
-                driver.join(self.patience)
+                driver.join(SET_UP_SECONDS)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(driver.pid, signal.SIGKILL)
@@ -134,7 +142,8 @@ class Run:
     def follow(self, driver, pipe):
         """Record what the driver reports. Return a status and its reason if it stops short."""
         while self.groups:
-            deadline = time.monotonic() + self.patience
+            patience = self.patience if self.current else max(self.patience, SET_UP_SECONDS)
+            deadline = time.monotonic() + patience
             # The driver's children may hold the pipe open, so its death isn't always an end of file.
             while not pipe.poll(0.2):
                 if not driver.is_alive():
@@ -142,7 +151,7 @@ class Run:
                 if time.monotonic() > deadline:
                     os.kill(driver.pid, signal.SIGUSR1)  # It prints where it is stuck.
                     time.sleep(0.2)
-                    return "hung", f"no result after {self.patience:g} s"
+                    return "hung", f"no result after {patience:g} s"
             try:
                 kind, content = pipe.recv()
             except EOFError:

@@ -1,5 +1,6 @@
 """The same programs under `import cump.multiprocessing` and `import torch.multiprocessing`."""
 
+import os
 import shutil
 from functools import partial
 
@@ -31,7 +32,7 @@ def start_and_join(context, options):
 
 def load_images(options, **loader_options):
     """Microseconds a batch, and the most of /dev/shm that was seen in use."""
-    size, workers = (4, 1) if options.quick else (32, 4)
+    size, workers = (4, 1) if options.quick else (32, min(4, len(os.sched_getaffinity(0))))
     shm_before = shm_peak = shutil.disk_usage("/dev/shm").used
     loader = DataLoader(tasks.Images(), size, num_workers=workers, **loader_options)
     batches = enumerate(loader)

@@ -89,10 +89,11 @@ class Learner:
         traffic.release_memory()
 
 
-def time_a_version(options, *setting):
-    learner = Learner(*setting)
+def time_a_version(options, crew, contender, *setting):
+    learner = Learner(crew, contender, *setting)
     learner.send(1, whole=True)
-    learner.send(1)  # The readers hold one version while the next is written, so this one grows the arena.
+    if contender == "cump":
+        learner.send(1)  # The readers hold one version while the next is written, so the arena needs two.
     figure = Figure(steady_state(learner.send, options, least=1))
     learner.close()
     return figure
