@@ -18,7 +18,8 @@ process.SupervisedProcess(settings, target, args, name=, daemon=)
     `death()` gives a `death.Death`: exit code, likely cause, fault traceback, and the uncaught exception
     (a failed import or unpickling included), which the worker doesn't print.
 tree.end(processes, grace=)
-    SIGTERM, then SIGKILL, for workers and all their descendants; joins them.
+    SIGTERM, then SIGKILL, for workers and all their descendants; joins them. At exit, daemons are ended this
+    way by a multiprocessing.util.Finalize of priority 0, so a supervisor's own needs a higher one.
 pickler.TaskPickler, pickler.ReplyPickler
     For `Queue._put(obj, pickler=...)`: the first from parent to worker, the second from worker to parent.
 remote.pack(exception) -> PackedError, and its `unpack()`

@@ -6,7 +6,6 @@ that differ in it, such as those on the CPU and those on a GPU, get a server eac
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import pickle
@@ -88,7 +87,7 @@ def fork(modules: tuple[str, ...], environment: list[bytes], fds: list[int]) -> 
     """Have a server fork a worker, and return its pid. The first descriptor gets its exit status."""
     key = (modules, *map(tuple, (environment, interpreter.command(), interpreter.search_path())))
     with _lock:
-        _retired[:] = [server for server in _retired if not server.has_ended()]
+        reap_retired()
         server = _servers.pop(key, None)
         if server and server.has_ended():
             server.disconnect()
@@ -107,12 +106,17 @@ def fork(modules: tuple[str, ...], environment: list[bytes], fds: list[int]) -> 
         return pid
 
 
-@atexit.register
 def retire_all() -> None:
     """Let every server exit as soon as it has no workers."""
     with _lock:
         while _servers:
             _retire(_servers.popitem()[1])
+
+
+def reap_retired() -> int:
+    """Collect the retired servers that have exited, and return how many remain."""
+    _retired[:] = [server for server in _retired if not server.has_ended()]
+    return len(_retired)
 
 
 def _warm_up(modules: tuple[str, ...], environment: list[bytes]) -> _Server:

@@ -24,7 +24,7 @@ class PackedError(NamedTuple):
 
     whole: bytes | None
     cls: bytes | None
-    args: list[tuple[bytes | None, str]]  # Each value pickled, and its repr.
+    args: list[tuple[bytes | None, str]]  # For its built-in base's constructor: each pickled, and its repr.
     attributes: dict[str, tuple[bytes | None, str]]
     lineage: list[tuple[str, str]]  # The module and name of its class and of each base.
     message: str
@@ -47,7 +47,7 @@ class PackedError(NamedTuple):
         try:
             cls = _load(self.cls)
             error: BaseException = _builtin_base(cls).__new__(cls, *args)
-            BaseException.__setattr__(error, "args", args)
+            _builtin_base(cls).__init__(error, *args)
         except Exception:
             error = self._stand_in()
         vars(error).update({name: _load(*value) for name, value in self.attributes.items()})
@@ -71,7 +71,7 @@ def pack(error: BaseException) -> PackedError:
     return PackedError(
         whole=_dump(error),
         cls=_dump(type(error)),
-        args=[(_dump(arg), _text(repr, arg)) for arg in error.args],
+        args=[(_dump(arg), _text(repr, arg)) for arg in _builtin_base(type(error)).__reduce__(error)[1]],
         attributes={name: (_dump(value), _text(repr, value)) for name, value in vars(error).items()},
         lineage=[(cls.__module__, cls.__name__) for cls in type(error).__mro__],
         message=_text(str, error),
