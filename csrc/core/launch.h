@@ -1,0 +1,32 @@
+/* Starting, watching and ending processes. */
+#ifndef CUMP_LAUNCH_H
+#define CUMP_LAUNCH_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+/* Returns the child's pid. `keep_fds` stay open in it under the same numbers. */
+int cump_launch(char *const argv[], char *const env[], const int *keep_fds, size_t keep_count);
+
+/* Starts a keeper on a listening socket, detached from this process and its standard streams. */
+int cump_launch_keeper(const char *program, const char *address, pid_t anchor, int listener);
+
+/* Sets errno and returns -1 on failure; ENOSYS means that this kernel has no pidfds. */
+int cump_pidfd_open(pid_t pid);
+
+/* What /proc says of a process. */
+struct cump_process_state {
+    pid_t parent;
+    bool has_ended;
+    int wait_status; /* of one that has ended */
+};
+bool cump_process_read(pid_t pid, struct cump_process_state *state);
+
+/* SIGKILLs every descendant of `root`, and then `root`. */
+void cump_process_kill_tree(pid_t root);
+
+/* Kills this process's tree once `fd` is readable or hung up. */
+int cump_process_die_with(int fd);
+
+#endif

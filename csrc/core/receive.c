@@ -1,0 +1,201 @@
+#include "transport.h"
+
+#include <stdlib.h>
+
+#include "allocator.h"
+#include "queue.h"
+
+/* What must be done, with no lock, before a message can be taken. */
+struct errand {
+    uint32_t arena;
+    cump_id segment;
+};
+
+static bool find_errand(const struct cump_receipt *receipt, cump_ref message, struct errand *errand)
+{
+    *errand = (struct errand){0};
+    uint64_t unopened = receipt->will_move ? 0 : CUMP_MESSAGE_AT(message)->gpus & ~cump_arenas_opened();
+    if (unopened) {
+        errand->arena = (uint32_t)__builtin_ctzll(unopened);
+        return true;
+    }
+    CUMP_EACH_HOLD (hold, message) {
+        cump_ref target = CUMP_HOLD_AT(hold)->target;
+        if (cump_ref_kind(target) != CUMP_BLOCK)
+            continue;
+        errand->segment = cump_segment_id(CUMP_BLOCK_AT(target)->segment);
+        if (!cump_mapping_find(errand->segment))
+            return true;
+    }
+    return false;
+}
+
+static int run_errand(const struct errand *errand, struct cump_wait *wait)
+{
+    if (errand->segment) {
+        int status = cump_mapping_open(errand->segment, wait);
+        return status == CUMP_GONE ? CUMP_OK : status; /* another reader took the message */
+    }
+    return cump_arena_open_here(errand->arena);
+}
+
+static int take_slots(struct cump_receipt *receipt, cump_ref message)
+{
+    const struct cump_message *record = CUMP_MESSAGE_AT(message);
+    if (record->slots > CUMP_INLINE_SLOTS)
+        receipt->slots = (struct cump_lease **)calloc(record->slots, sizeof(struct cump_lease *));
+    if (!receipt->slots)
+        return CUMP_FAIL(CUMP_NO_MEMORY, "malloc failed");
+    CUMP_EACH_HOLD (hold, message) {
+        int status = cump_lease_take(CUMP_HOLD_AT(hold)->target, &receipt->slots[receipt->slot_count]);
+        if (status < 0)
+            return status;
+        receipt->slot_count++;
+    }
+    return record->is_fragile || receipt->will_move ? cump_lease_take(message, &receipt->message) : CUMP_OK;
+}
+
+/* The reader takes its own holds first, so a failure or a death up to the last commit leaves the message
+ * in the queue, and a death after it loses only what was this reader's. Returns unlocked. */
+static int claim(struct cump_receipt *receipt, cump_ref entry, struct cump_wait *wait)
+{
+    cump_ref message = CUMP_HOLD_AT(entry)->target;
+    int status = CUMP_MESSAGE_AT(message)->is_lost ? CUMP_OK : take_slots(receipt, message);
+    if (status == CUMP_OK) {
+        receipt->tag = CUMP_MESSAGE_AT(message)->tag;
+        if (receipt->desk) {
+            struct cump_flag *desk = CUMP_FLAG_AT((cump_ref)receipt->desk->object);
+            CUMP_SET(desk->value, receipt->tag);
+            CUMP_SET(desk->since, cump_now());
+        }
+        cump_queue_deliver(entry);
+    }
+    cump_graph_finish(status);
+
+    if (receipt->message)
+        cump_lease_list(receipt->message);
+    for (uint32_t i = 0; i < receipt->slot_count; i++) {
+        int activated = cump_lease_activate(&receipt->slots[i], wait);
+        status = status < 0 ? status : activated;
+    }
+    if (status < 0)
+        cump_receipt_close(receipt);
+    return status;
+}
+
+/* A child that was given the handle counts as a producer only until it reads. */
+static void become_reader(struct cump_lease *lease)
+{
+    cump_ref queue = (cump_ref)lease->object;
+    uint32_t flags = CUMP_HOLD_AT(lease->hold)->flags;
+    if (flags & CUMP_HOLD_PRODUCER && !lease->has_put) {
+        cump_hold_set_flags(lease->hold, 0);
+        cump_queue_lose_producer(queue, false);
+    }
+    if (CUMP_QUEUE_AT(queue)->broadcast && !(flags & CUMP_HOLD_READER))
+        cump_hold_set_flags(lease->hold, CUMP_HOLD_READER);
+    cump_ledger_commit();
+}
+
+/* Why no message will come, if so. */
+static int verdict_on_empty(const struct cump_receipt *receipt)
+{
+    cump_ref queue = (cump_ref)receipt->queue->object;
+    const struct cump_queue *source = cump_queue_source(queue);
+    if (source->options.flags & CUMP_QUEUE_SHUT_DOWN)
+        return CUMP_FAIL(CUMP_SHUT_DOWN, "the queue has been shut down, and every message has been read");
+    if (!receipt->reports_deaths || source->producers > 0 || source->deaths == receipt->queue->deaths_reported)
+        return CUMP_OK;
+    if (!receipt->is_peek)
+        receipt->queue->deaths_reported = source->deaths;
+    return CUMP_FAIL(CUMP_PRODUCER_DIED,
+                     "the queue is empty, a process that fed it was killed or failed, and no other is left; "
+                     "see that process's exit code, and start another or stop reading");
+}
+
+/* Leaves the message, and the wake that it caused, to another reader. */
+static void pass_on(struct cump_queue *queue)
+{
+    cump_ledger_ring(&queue->readable, CUMP_ONE_SLEEPER);
+    cump_graph_unlock();
+}
+
+int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
+{
+    cump_ref queue = (cump_ref)receipt->queue->object;
+    struct cump_queue *record = CUMP_QUEUE_AT(queue);
+    int64_t since = 0;
+    bool was_pending = false;
+    receipt->slots = receipt->inline_slots;
+    cump_release_collect(CUMP_QUICK);
+    int status = cump_release_lock(wait);
+    if (status == CUMP_OK)
+        become_reader(receipt->queue);
+    while (status == CUMP_OK) {
+        if (record->options.flags & CUMP_QUEUE_ENDED)
+            return cump_graph_finish(CUMP_FAIL(
+                CUMP_INVALID, "this subscription was closed, or ended with the process that read it"));
+        if (record->unreported_losses && !receipt->is_peek) {
+            receipt->losses = record->unreported_losses;
+            CUMP_SET(record->unreported_losses, 0);
+            return cump_graph_finish(CUMP_OK);
+        }
+        cump_queue_evict(queue);
+        cump_graph_settle();
+
+        bool is_pending = false;
+        struct errand errand;
+        cump_ref entry = cump_queue_first_ready(queue, receipt->lane, &is_pending);
+        if (entry && receipt->is_peek) {
+            pass_on(record);
+            return CUMP_OK;
+        }
+        if (entry && !find_errand(receipt, CUMP_HOLD_AT(entry)->target, &errand))
+            return claim(receipt, entry, wait);
+        if (entry) {
+            pass_on(record);
+            status = run_errand(&errand, wait);
+            if (status == CUMP_OK)
+                status = cump_release_lock(wait);
+            continue;
+        }
+        status = is_pending ? CUMP_OK : verdict_on_empty(receipt);
+        if (status < 0)
+            return cump_graph_finish(status);
+        if (is_pending && !was_pending)
+            since = 0; /* the copy has only now been queued, however long this reader has waited */
+        was_pending = is_pending;
+        status = cump_await_bell(&record->readable, is_pending, &since, wait);
+    }
+    return status;
+}
+
+int cump_receipt_put_back(struct cump_receipt *receipt, struct cump_wait *wait)
+{
+    int status = cump_release_lock(wait);
+    if (status < 0)
+        return status;
+    return cump_graph_finish(
+        cump_queue_put_back((cump_ref)receipt->queue->object, (cump_ref)receipt->message->object));
+}
+
+int cump_receipt_write_off(struct cump_receipt *receipt, struct cump_wait *wait)
+{
+    int status = cump_release_lock(wait);
+    if (status < 0)
+        return status;
+    cump_queue_count_loss((cump_ref)receipt->queue->object);
+    return cump_graph_finish(CUMP_OK);
+}
+
+void cump_receipt_close(struct cump_receipt *receipt)
+{
+    for (uint32_t i = 0; i < receipt->slot_count; i++)
+        cump_lease_release(receipt->slots[i]);
+    cump_lease_release(receipt->message);
+    if (receipt->slots != receipt->inline_slots)
+        free((void *)receipt->slots);
+    receipt->slots = receipt->inline_slots;
+    receipt->slot_count = 0;
+    receipt->message = NULL;
+}

@@ -1,0 +1,291 @@
+#include "driver.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define OLDEST_CUDA 12000        /* driver 525 */
+#define CONTEXT_FENCE_CUDA 12050 /* driver 555 */
+#define MAX_GPUS ((int)CUMP_MAX_ARENAS - 1)
+
+typedef CUresult proc_finder(const char *name, void **function, int version, cuuint64_t flags,
+                             CUdriverProcAddressQueryResult *result);
+
+struct cump_driver cump_cu;
+cump_stream_source *cump_current_streams;
+
+static struct {
+    pthread_mutex_t lock;
+    uint32_t is_loaded; /* atomic; what follows is then fixed */
+    bool was_forked, is_forced_through_host;
+    int version, count;
+    struct cump_gpu gpus[MAX_GPUS];
+} driver = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+int cump_driver_fail(CUresult result, const char *call)
+{
+    const char *name = NULL;
+    const char *text = NULL;
+    cump_cu.cuGetErrorName(result, &name);
+    cump_cu.cuGetErrorString(result, &text);
+    cump_status_explain("%s failed with %s (%s)", call, name ? name : "an unknown error", text ? text : "?");
+    if (result == CUDA_ERROR_NO_DEVICE)
+        cump_status_append("; this process sees no GPU. Check CUDA_VISIBLE_DEVICES, or give the queue "
+                           "device=\"cpu\"");
+    else if (result == CUDA_ERROR_NOT_INITIALIZED)
+        cump_status_append("; if this process was forked after CUDA was used, start it with cump.Process");
+    else if (result >= CUDA_ERROR_ILLEGAL_ADDRESS && result <= CUDA_ERROR_LAUNCH_FAILED)
+        cump_status_append("; an earlier kernel may have ruined this process's CUDA context, which only a "
+                           "restart of the process mends");
+    return result == CUDA_ERROR_OUT_OF_MEMORY ? CUMP_NO_MEMORY : CUMP_DEVICE;
+}
+
+/* Whether a variable holds `other`. It may also be unset or hold `usual`. */
+static int read_choice(const char *variable, const char *usual, const char *other, bool *is_other)
+{
+    const char *value = getenv(variable);
+    *is_other = value && strcmp(value, other) == 0;
+    if (value && *value && !*is_other && strcmp(value, usual) != 0)
+        return CUMP_FAIL(CUMP_INVALID, "%s is '%.40s'; set it to '%s' or '%s'", variable, value, usual, other);
+    return CUMP_OK;
+}
+
+static int find_calls(bool wants_stream_fence)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library)
+        return CUMP_FAIL(CUMP_DEVICE, "this process cannot load NVIDIA's driver (%s), so it can use no GPU",
+                         dlerror());
+    proc_finder *find = (proc_finder *)dlsym(library, "cuGetProcAddress_v2");
+    if (!find)
+        return CUMP_FAIL(CUMP_DEVICE, "NVIDIA's driver is too old; cump needs version 525 or later");
+
+#define CALL(name) {#name, (void **)&cump_cu.name},
+    const struct {
+        const char *name;
+        void **slot;
+    } calls[] = {CUMP_DRIVER_CALLS(CALL)};
+    CUdriverProcAddressQueryResult found;
+    for (size_t i = 0; i < sizeof calls / sizeof *calls; i++)
+        if (find(calls[i].name, calls[i].slot, OLDEST_CUDA, CU_GET_PROC_ADDRESS_LEGACY_STREAM, &found) ||
+            !*calls[i].slot)
+            return CUMP_FAIL(CUMP_DEVICE, "NVIDIA's driver lacks %s; cump needs version 525 or later",
+                             calls[i].name);
+    void *record = NULL;
+    if (!wants_stream_fence &&
+        find("cuCtxRecordEvent", &record, CONTEXT_FENCE_CUDA, CU_GET_PROC_ADDRESS_LEGACY_STREAM, &found) == 0)
+        cump_cu.record_context_event = (__typeof__(cump_cu.record_context_event))record;
+    return CUMP_OK;
+}
+
+static int describe_gpu(struct cump_gpu *gpu, int ordinal)
+{
+    static const CUdevice_attribute needs[] = {
+        CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+        CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+        CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS,
+    };
+    *gpu = (struct cump_gpu){.memory = {.ops = &cump_gpu_ops, .ordinal = ordinal},
+                             .lock = PTHREAD_MUTEX_INITIALIZER,
+                             .events_lock = PTHREAD_MUTEX_INITIALIZER};
+    CUuuid uuid = {0};
+    int has[3] = {0};
+    int status = CUMP_CU(cuDeviceGet, &gpu->device, ordinal);
+    if (status == CUMP_OK)
+        status = CUMP_CU(cuDeviceGetUuid, &uuid, gpu->device);
+    for (int i = 0; i < 3 && status == CUMP_OK; i++)
+        status = CUMP_CU(cuDeviceGetAttribute, &has[i], needs[i], gpu->device);
+    memcpy(gpu->memory.uuid, uuid.bytes, CUMP_UUID_BYTES);
+    gpu->is_direct = has[0] && has[1] && has[2] && !driver.is_forced_through_host;
+    gpu->can_write_words = has[2];
+    return status;
+}
+
+static int load_locked(void)
+{
+    bool wants_stream_fence = false;
+    int status = read_choice("CUMP_CUDA_TRANSPORT", "device", "host", &driver.is_forced_through_host);
+    if (status == CUMP_OK)
+        status = read_choice("CUMP_RELEASE_FENCE", "context", "stream", &wants_stream_fence);
+    if (status == CUMP_OK)
+        status = find_calls(wants_stream_fence);
+    if (status == CUMP_OK)
+        status = CUMP_CU(cuInit, 0);
+    if (status == CUMP_OK)
+        status = CUMP_CU(cuDriverGetVersion, &driver.version);
+    if (status == CUMP_OK)
+        status = CUMP_CU(cuDeviceGetCount, &driver.count);
+    driver.count = CUMP_MIN(driver.count, MAX_GPUS);
+    for (int ordinal = 0; ordinal < driver.count && status == CUMP_OK; ordinal++)
+        status = describe_gpu(&driver.gpus[ordinal], ordinal);
+    return status;
+}
+
+static int refuse_after_fork(void)
+{
+    if (!driver.was_forked)
+        return CUMP_OK;
+    return CUMP_FAIL(CUMP_DEVICE, "this process was forked after its parent had used CUDA, so it can use no "
+                                  "GPU; start it with cump.Process or the spawn method");
+}
+
+static int load(void)
+{
+    if (CUMP_LOAD(driver.is_loaded))
+        return refuse_after_fork();
+    pthread_mutex_lock(&driver.lock);
+    int status = driver.is_loaded ? CUMP_OK : load_locked();
+    CUMP_STORE(driver.is_loaded, status == CUMP_OK);
+    pthread_mutex_unlock(&driver.lock);
+    return status;
+}
+
+int cump_gpu_describe_driver(struct cump_driver_report *report)
+{
+    int status = load();
+    *report = (struct cump_driver_report){driver.version, driver.count, cump_cu.record_context_event != NULL};
+    return status;
+}
+
+int cump_memory_of_ordinal(int ordinal, struct cump_memory **memory)
+{
+    *memory = &cump_host_memory;
+    int status = ordinal == CUMP_HOST ? CUMP_OK : load();
+    if (status < 0 || ordinal == CUMP_HOST)
+        return status;
+    if (ordinal < 0 || ordinal >= driver.count)
+        return CUMP_FAIL(CUMP_DEVICE, "there is no cuda:%d: this process sees %d GPU(s)", ordinal, driver.count);
+    *memory = &driver.gpus[ordinal].memory;
+    return CUMP_OK;
+}
+
+static int find_by_uuid(const uint8_t uuid[CUMP_UUID_BYTES], struct cump_memory **memory)
+{
+    int status = load();
+    for (int ordinal = 0; status == CUMP_OK && ordinal < driver.count; ordinal++) {
+        if (memcmp(driver.gpus[ordinal].memory.uuid, uuid, CUMP_UUID_BYTES) == 0) {
+            *memory = &driver.gpus[ordinal].memory;
+            return CUMP_OK;
+        }
+    }
+    char name[CUMP_DEVICE_NAME_BYTES];
+    char cause[CUMP_DETAIL_BYTES];
+    cump_memory_name(uuid, name);
+    cump_status_save(cause);
+    return CUMP_FAIL(status == CUMP_INVALID ? status : CUMP_DEVICE,
+                     "the message is on %s, which this process cannot see, so it stays in the queue. Add that "
+                     "GPU to CUDA_VISIBLE_DEVICES, or make the queue with device=\"cpu\"%s%s",
+                     name, status < 0 ? ". The cause: " : "", status < 0 ? cause : "");
+}
+
+bool cump_gpu_is_direct(const struct cump_memory *memory)
+{
+    return memory->ordinal == CUMP_HOST || CUMP_LOAD(driver.gpus[memory->ordinal].is_direct);
+}
+
+bool cump_gpu_is_forced_through_host(void)
+{
+    return driver.is_forced_through_host;
+}
+
+int cump_scope_enter_context(struct cump_scope *scope, CUcontext context)
+{
+    *scope = (struct cump_scope){.mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+    int status = refuse_after_fork();
+    if (status == CUMP_OK)
+        status = CUMP_CU(cuThreadExchangeStreamCaptureMode, &scope->mode);
+    if (status < 0 || !context)
+        return status;
+    status = CUMP_CU(cuCtxGetCurrent, &scope->outer);
+    if (status == CUMP_OK && scope->outer != context) {
+        status = CUMP_CU(cuCtxSetCurrent, context);
+        scope->has_switched = status == CUMP_OK;
+    }
+    if (status < 0)
+        cump_scope_leave(scope);
+    return status;
+}
+
+void cump_scope_leave(struct cump_scope *scope)
+{
+    if (scope->has_switched)
+        cump_cu.cuCtxSetCurrent(scope->outer);
+    cump_cu.cuThreadExchangeStreamCaptureMode(&scope->mode);
+}
+
+static int open_locked(struct cump_gpu *gpu)
+{
+    CUcontext context = NULL;
+    struct cump_scope scope;
+    int status = CUMP_CU(cuDevicePrimaryCtxRetain, &context, gpu->device);
+    if (status < 0)
+        return status;
+    status = cump_scope_enter_context(&scope, context);
+    if (status == CUMP_OK) {
+        status = CUMP_CU(cuEventCreate, &gpu->probe, CU_EVENT_DISABLE_TIMING);
+        if (status == CUMP_OK) {
+            status = CUMP_CU(cuStreamCreate, &gpu->stream, CU_STREAM_NON_BLOCKING);
+            if (status < 0)
+                cump_cu.cuEventDestroy(gpu->probe);
+        }
+        cump_scope_leave(&scope);
+    }
+    if (status == CUMP_OK)
+        CUMP_STORE(gpu->context, context);
+    else
+        cump_cu.cuDevicePrimaryCtxRelease(gpu->device);
+    return status;
+}
+
+int cump_gpu_open(struct cump_memory *memory)
+{
+    struct cump_gpu *gpu = cump_gpu_of(memory);
+    int status = refuse_after_fork();
+    if (status < 0 || CUMP_LOAD(gpu->context))
+        return status;
+    pthread_mutex_lock(&gpu->lock);
+    status = gpu->context ? CUMP_OK : open_locked(gpu);
+    pthread_mutex_unlock(&gpu->lock);
+    return status;
+}
+
+int cump_scope_enter(struct cump_scope *scope, struct cump_gpu *gpu)
+{
+    int status = gpu ? cump_gpu_open(&gpu->memory) : CUMP_OK;
+    return status < 0 ? status : cump_scope_enter_context(scope, gpu ? gpu->context : NULL);
+}
+
+static bool answers(struct cump_gpu *gpu)
+{
+    struct cump_scope scope;
+    if (cump_scope_enter(&scope, gpu) < 0)
+        return false;
+    int status = CUMP_CU(cuEventQuery, gpu->probe);
+    if (status == CUMP_OK)
+        status = CUMP_CU(cuStreamSynchronize, gpu->stream);
+    cump_scope_leave(&scope);
+    return status == CUMP_OK;
+}
+
+/* The error of a ruined context comes back from every call, so one that does not repeat is something else. */
+bool cump_gpu_is_broken(struct cump_memory *memory)
+{
+    for (int attempt = 0; attempt < 3; attempt++)
+        if (answers(cump_gpu_of(memory)))
+            return false;
+    return true;
+}
+
+static void resume_child(void)
+{
+    pthread_mutex_init(&driver.lock, NULL);
+    driver.was_forked = driver.is_loaded;
+    cump_allocations_resume_child();
+}
+
+void cump_gpu_install(cump_stream_source *current_streams)
+{
+    cump_current_streams = current_streams;
+    cump_devices =
+        (struct cump_devices){.find = find_by_uuid, .tidy = cump_allocations_tidy, .resume_child = resume_child};
+}

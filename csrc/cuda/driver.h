@@ -1,0 +1,141 @@
+/* The CUDA driver, found at run time, and this process's GPUs. */
+#ifndef CUMP_DRIVER_H
+#define CUMP_DRIVER_H
+
+#include <cuda.h>
+
+#include "gpu.h"
+
+#define CUMP_DRIVER_CALLS(X)                                                                                 \
+    X(cuInit)                                                                                                \
+    X(cuDriverGetVersion)                                                                                    \
+    X(cuGetErrorName)                                                                                        \
+    X(cuGetErrorString)                                                                                      \
+    X(cuDeviceGet)                                                                                           \
+    X(cuDeviceGetCount)                                                                                      \
+    X(cuDeviceGetUuid)                                                                                       \
+    X(cuDeviceGetAttribute)                                                                                  \
+    X(cuDevicePrimaryCtxRetain)                                                                              \
+    X(cuDevicePrimaryCtxRelease)                                                                             \
+    X(cuCtxGetCurrent)                                                                                       \
+    X(cuCtxSetCurrent)                                                                                       \
+    X(cuThreadExchangeStreamCaptureMode)                                                                     \
+    X(cuStreamCreate)                                                                                        \
+    X(cuStreamIsCapturing)                                                                                   \
+    X(cuStreamSynchronize)                                                                                   \
+    X(cuStreamWriteValue64)                                                                                  \
+    X(cuEventCreate)                                                                                         \
+    X(cuEventRecord)                                                                                         \
+    X(cuEventQuery)                                                                                          \
+    X(cuEventDestroy)                                                                                        \
+    X(cuMemAlloc)                                                                                            \
+    X(cuMemFree)                                                                                             \
+    X(cuMemGetAllocationGranularity)                                                                         \
+    X(cuMemCreate)                                                                                           \
+    X(cuMemRelease)                                                                                          \
+    X(cuMemExportToShareableHandle)                                                                          \
+    X(cuMemImportFromShareableHandle)                                                                        \
+    X(cuMemAddressReserve)                                                                                   \
+    X(cuMemAddressFree)                                                                                      \
+    X(cuMemMap)                                                                                              \
+    X(cuMemUnmap)                                                                                            \
+    X(cuMemSetAccess)                                                                                        \
+    X(cuMemHostRegister)                                                                                     \
+    X(cuMemHostUnregister)                                                                                   \
+    X(cuMemHostGetDevicePointer)                                                                             \
+    X(cuMemcpyDtoDAsync)                                                                                     \
+    X(cuMemcpyDtoHAsync)                                                                                     \
+    X(cuMemcpyHtoDAsync)                                                                                     \
+    X(cuMemGetAddressRange)                                                                                  \
+    X(cuIpcGetMemHandle)                                                                                     \
+    X(cuIpcOpenMemHandle)                                                                                    \
+    X(cuIpcCloseMemHandle)                                                                                   \
+    X(cuModuleLoadData)                                                                                      \
+    X(cuModuleGetFunction)                                                                                   \
+    X(cuLaunchKernel)
+
+#define CUMP_DRIVER_FIELD(name) __typeof__(name) *(name);
+extern struct cump_driver {
+    CUMP_DRIVER_CALLS(CUMP_DRIVER_FIELD)
+    CUresult (*record_context_event)(CUcontext context, CUevent event); /* NULL: use the stream fence */
+} cump_cu;
+
+int cump_driver_fail(CUresult result, const char *call);
+
+static inline int cump_driver_check(CUresult result, const char *call)
+{
+    return result == CUDA_SUCCESS ? CUMP_OK : CUMP_MIN(cump_driver_fail(result, call), CUMP_TIMED_OUT);
+}
+
+/* Calls the driver, and evaluates to a status. */
+#define CUMP_CU(name, ...) cump_driver_check(cump_cu.name(__VA_ARGS__), #name)
+
+#define CUMP_SPARE_EVENTS 256
+
+struct cump_gpu {
+    struct cump_memory memory;
+    CUdevice device;
+    bool is_direct;
+
+    pthread_mutex_t lock; /* for what follows, each made on first use */
+    CUcontext context;    /* atomic: the primary one, kept for good */
+    CUstream stream;      /* cump's own, for copies that it waits for */
+    CUevent probe;
+    CUdeviceptr words; /* atomic: this member's ready words */
+    bool can_write_words;
+    CUfunction gather;
+    bool has_tried_gather;
+
+    pthread_mutex_t events_lock;
+    CUevent spare_events[CUMP_SPARE_EVENTS];
+    uint32_t spare_count;
+};
+
+static inline struct cump_gpu *cump_gpu_of(struct cump_memory *memory)
+{
+    return (struct cump_gpu *)memory;
+}
+
+static inline CUdeviceptr cump_device_pointer(const void *address)
+{
+    return (CUdeviceptr)(uintptr_t)address;
+}
+
+static inline char *cump_address_of(CUdeviceptr pointer)
+{
+    return (char *)(uintptr_t)pointer; /* NOLINT(performance-no-int-to-ptr): the driver's type is an integer */
+}
+
+/* Brackets driver calls: makes a GPU's context current, and keeps the calls from breaking a graph capture.
+ * With no GPU it does only the second. Leave only after entering has succeeded. */
+struct cump_scope {
+    CUcontext outer;
+    bool has_switched;
+    CUstreamCaptureMode mode;
+};
+int cump_scope_enter(struct cump_scope *scope, struct cump_gpu *gpu);
+int cump_scope_enter_context(struct cump_scope *scope, CUcontext context);
+void cump_scope_leave(struct cump_scope *scope);
+
+int cump_gpu_open(struct cump_memory *memory);
+bool cump_gpu_is_broken(struct cump_memory *memory);
+extern cump_stream_source *cump_current_streams;
+
+/* segment.c. Pinning needs a scope, and is only ever an optimisation. */
+extern const struct cump_memory_ops cump_gpu_ops;
+void cump_gpu_pin(struct cump_gpu *gpu, struct cump_mapping *host_mapping);
+bool cump_gpu_register(void *start, size_t bytes, unsigned flags);
+
+/* fence.c */
+bool cump_stream_is_capturing(void *stream);
+bool cump_fence_set(struct cump_lease *lease);
+bool cump_fence_has_passed(struct cump_lease *lease);
+
+/* gather.c: queues copies within one GPU, in as few launches as it can. Needs a scope. */
+int cump_gather(struct cump_gpu *gpu, CUstream stream, const struct cump_extent *extents, size_t count);
+
+/* lend.c */
+bool cump_allocations_tidy(bool at_once);
+void cump_allocations_resume_child(void);
+
+#endif

@@ -1,0 +1,133 @@
+/* Device segments are cuMemCreate allocations, which live as long as any process has a descriptor of them.
+ * Making and mapping one needs no context. */
+#include "driver.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#define SHAREABLE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+static CUmemLocation location_of(struct cump_memory *memory)
+{
+    return (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = cump_gpu_of(memory)->device};
+}
+
+/* Some platforms claim that they can export memory, and then refuse. */
+static int check_export(struct cump_memory *memory, CUresult result, const char *call)
+{
+    int status = cump_driver_check(result, call);
+    if (result != CUDA_ERROR_NOT_SUPPORTED && result != CUDA_ERROR_NOT_PERMITTED)
+        return status;
+    CUMP_STORE(cump_gpu_of(memory)->is_direct, false);
+    return CUMP_UNSUPPORTED;
+}
+
+static int create(struct cump_memory *memory, uint64_t *size)
+{
+    CUmemAllocationProp properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED, .requestedHandleTypes = SHAREABLE, .location = location_of(memory)};
+    CUmemGenericAllocationHandle handle = 0;
+    struct cump_scope scope;
+    size_t unit = 1;
+    int fd = -1;
+    int status = cump_scope_enter(&scope, cump_gpu_of(memory));
+    if (status < 0)
+        return status;
+    status = CUMP_CU(cuMemGetAllocationGranularity, &unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    if (status == CUMP_OK) {
+        *size = (*size + unit - 1) / unit * unit;
+        status = check_export(memory, cump_cu.cuMemCreate(&handle, *size, &properties, 0), "cuMemCreate");
+    }
+    if (status == CUMP_OK) {
+        status = check_export(memory, cump_cu.cuMemExportToShareableHandle(&fd, handle, SHAREABLE, 0),
+                              "cuMemExportToShareableHandle");
+        cump_cu.cuMemRelease(handle);
+    }
+    cump_scope_leave(&scope);
+    if (status < 0)
+        return status;
+    fcntl(fd, F_SETFD, FD_CLOEXEC);
+    return fd;
+}
+
+static int map(struct cump_mapping *mapping, int fd, bool is_new)
+{
+    (void)is_new;
+    CUmemAccessDesc access = {.location = location_of(mapping->memory), .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle handle = 0;
+    CUdeviceptr base = 0;
+    struct cump_scope scope;
+    int status = cump_scope_enter_context(&scope, CUMP_LOAD(cump_gpu_of(mapping->memory)->context));
+    if (status < 0)
+        return status;
+    status = CUMP_CU(cuMemImportFromShareableHandle, &handle, cump_address_of(fd), SHAREABLE);
+    if (status < 0)
+        goto leave;
+    status = CUMP_CU(cuMemAddressReserve, &base, mapping->size, 0, 0, 0);
+    if (status < 0)
+        goto release;
+    status = CUMP_CU(cuMemMap, base, mapping->size, 0, handle, 0);
+    if (status < 0)
+        goto unreserve;
+    status = CUMP_CU(cuMemSetAccess, base, mapping->size, &access, 1);
+    mapping->base = cump_address_of(base);
+    if (status == CUMP_OK)
+        goto release; /* the mapping keeps the allocation */
+    cump_cu.cuMemUnmap(base, mapping->size);
+unreserve:
+    cump_cu.cuMemAddressFree(base, mapping->size);
+release:
+    cump_cu.cuMemRelease(handle);
+leave:
+    cump_scope_leave(&scope);
+    return status;
+}
+
+static void unmap(const struct cump_mapping *mapping)
+{
+    struct cump_scope scope;
+    if (cump_scope_enter_context(&scope, CUMP_LOAD(cump_gpu_of(mapping->memory)->context)) < 0)
+        return;
+    if (cump_cu.cuMemUnmap(cump_device_pointer(mapping->base), mapping->size) == CUDA_SUCCESS)
+        cump_cu.cuMemAddressFree(cump_device_pointer(mapping->base), mapping->size);
+    cump_scope_leave(&scope);
+}
+
+bool cump_gpu_register(void *start, size_t bytes, unsigned flags)
+{
+    CUresult result = cump_cu.cuMemHostRegister(start, bytes, flags | CU_MEMHOSTREGISTER_PORTABLE);
+    madvise(start, bytes, MADV_DOFORK); /* a forked child must find it mapped, whatever the driver prefers */
+    return result == CUDA_SUCCESS || result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+}
+
+void cump_gpu_pin(struct cump_gpu *gpu, struct cump_mapping *host_mapping)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    if (!host_mapping || CUMP_LOAD(host_mapping->pinned_by))
+        return;
+    pthread_mutex_lock(&lock);
+    if (!host_mapping->pinned_by && cump_gpu_register(host_mapping->base, host_mapping->size, 0))
+        CUMP_STORE(host_mapping->pinned_by, &gpu->memory);
+    pthread_mutex_unlock(&lock);
+}
+
+static bool unpin(struct cump_memory *memory, const struct cump_mapping *host_mapping)
+{
+    struct cump_scope scope;
+    if (cump_scope_enter(&scope, cump_gpu_of(memory)) < 0)
+        return false;
+    CUresult result = cump_cu.cuMemHostUnregister(host_mapping->base);
+    cump_scope_leave(&scope);
+    return result == CUDA_SUCCESS;
+}
+
+const struct cump_memory_ops cump_gpu_ops = {
+    .create = create,
+    .map = map,
+    .unmap = unmap,
+    .open = cump_gpu_open,
+    .unpin = unpin,
+    .fence = cump_fence_set,
+    .has_passed_fence = cump_fence_has_passed,
+    .is_broken = cump_gpu_is_broken,
+};

@@ -1,0 +1,149 @@
+/* cump-keeper ADDRESS ANCHOR_PID, with the domain's listening socket as descriptor 3. */
+#include "keeper.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#define TICK (250 * CUMP_MS)
+#define HURRIED_TICK (20 * CUMP_MS)
+#define IDLE_LIFETIME (3 * CUMP_SECOND)
+
+static struct pollfd watched[1 + 2 * CUMP_MAX_CLIENTS];
+
+/* An inherited pipe would keep its reader waiting for as long as the keeper lives. */
+static void close_inherited_descriptors(void)
+{
+    DIR *list = opendir("/proc/self/fd");
+    if (!list)
+        return;
+    for (struct dirent *entry; (entry = readdir(list));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        if (fd > CUMP_KEEPER_LISTEN_FD && fd != dirfd(list))
+            close(fd);
+    }
+    closedir(list);
+}
+
+static void detach(void)
+{
+    /* A scheduler signals every process of a job, and the others may still have messages to drain. */
+    const int ignored[] = {SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGPIPE, SIGXFSZ};
+    for (size_t i = 0; i < sizeof ignored / sizeof *ignored; i++)
+        (void)signal(ignored[i], SIG_IGN);
+    pid_t child = fork();
+    if (child != 0)
+        _exit(child < 0);
+    close_inherited_descriptors();
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+    if (chdir("/") < 0)
+        _exit(1);
+}
+
+/* Out of descriptors, the spare makes room to tell the caller so, who would otherwise wait for ever. */
+static void accept_client(int *spare)
+{
+    int socket = accept4(CUMP_KEEPER_LISTEN_FD, NULL, NULL, SOCK_CLOEXEC);
+    if (socket >= 0 && cump_client_add(socket))
+        return;
+    if (socket < 0 && errno != EMFILE && errno != ENFILE)
+        return;
+    close(*spare);
+    if (socket < 0)
+        socket = accept4(CUMP_KEEPER_LISTEN_FD, NULL, NULL, SOCK_CLOEXEC);
+    if (socket >= 0) {
+        struct cump_packet packet;
+        struct pollfd request = {.fd = socket, .events = POLLIN};
+        int fd = -1;
+        if (poll(&request, 1, CUMP_RECHECK / CUMP_MS) > 0 && cump_packet_receive(socket, &packet, &fd) == 0) {
+            packet.code = CUMP_LIMIT;
+            (void)snprintf(packet.detail, sizeof packet.detail,
+                           "the keeper has too many open files; raise the hard limit, `ulimit -Hn`");
+            cump_packet_send(socket, &packet, -1);
+        }
+        if (fd >= 0)
+            close(fd);
+        close(socket);
+    }
+    *spare = open("/dev/null", O_RDONLY | O_CLOEXEC);
+}
+
+static void serve(int ledger_fd, int *spare, int64_t timeout)
+{
+    size_t clients = cump_client_count;
+    nfds_t count = 0;
+    watched[count++] = (struct pollfd){.fd = CUMP_KEEPER_LISTEN_FD, .events = POLLIN};
+    for (size_t i = 0; i < clients; i++) {
+        const struct cump_client *client = &cump_clients[i];
+        if (client->socket >= 0 && !client->has_ended)
+            watched[count++] = (struct pollfd){.fd = client->socket, .events = POLLIN};
+        if (client->pidfd >= 0 && !client->has_ended)
+            watched[count++] = (struct pollfd){.fd = client->pidfd, .events = POLLIN};
+        if (client->pid && client->socket < 0 && client->pidfd < 0)
+            timeout = CUMP_MIN(timeout, HURRIED_TICK);
+    }
+    if (poll(watched, count, (int)(timeout / CUMP_MS)) < 0) {
+        cump_sleep(HURRIED_TICK);
+        return;
+    }
+
+    /* The entries are in the clients' order. Serving a request adds descriptors, but to none listed. */
+    nfds_t next = 1;
+    for (size_t i = 0; i < clients; i++) {
+        struct cump_client *client = &cump_clients[i];
+        bool has_request = next < count && watched[next].fd == client->socket && watched[next++].revents;
+        bool pidfd_fired = next < count && watched[next].fd == client->pidfd && watched[next++].revents;
+        if (has_request)
+            cump_client_serve(client, ledger_fd);
+        cump_client_check(client, pidfd_fired);
+    }
+    if (watched[0].revents)
+        accept_client(spare);
+}
+
+/* A pickled handle may be on its way to a process that has yet to join, so its ticket keeps the domain
+ * for as long as the process that chose the address lives. */
+static bool is_needed(pid_t anchor)
+{
+    for (size_t i = 0; i < cump_client_count; i++)
+        if (!cump_clients[i].is_observer)
+            return true;
+    bool has_tickets = CUMP_LOAD(CUMP_MEMBER_AT(CUMP_DOMAIN_MEMBER)->object.first_hold) != 0;
+    return has_tickets && anchor > 0 && !cump_process_has_ended(anchor);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 3) {
+        (void)fputs("cump starts this program by itself\n", stderr);
+        return 2;
+    }
+    pid_t anchor = (pid_t)strtol(argv[2], NULL, 10);
+    detach();
+    int ledger_fd = cump_ledger_create();
+    int spare = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (ledger_fd < 0 || fcntl(CUMP_KEEPER_LISTEN_FD, F_SETFL, O_NONBLOCK) < 0)
+        return 1;
+
+    /* The member that started this keeper has connected already, so the first round has a client. */
+    int64_t next_scan = cump_now() + TICK;
+    bool is_behind = false;
+    do {
+        serve(ledger_fd, &spare, is_behind ? HURRIED_TICK : TICK);
+        is_behind = !cump_clients_reap();
+        if (CUMP_EXCHANGE(cump_ledger->has_spent_segment, false) || cump_now() >= next_scan) {
+            cump_segments_retire(IDLE_LIFETIME);
+            next_scan = cump_now() + TICK;
+        }
+    } while (is_needed(anchor));
+    return 0;
+}

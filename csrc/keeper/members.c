@@ -1,0 +1,182 @@
+/* Who belongs to the domain, and what happens when one of them ends. */
+#include "keeper.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "../core/launch.h"
+
+#define LOCK_PATIENCE (10 * CUMP_MS)
+
+/* Linux 6.15 reports a reaped process's status through its pidfd; older headers lack the definitions. */
+struct exit_report {
+    uint64_t mask, cgroup;
+    uint32_t ids[11];
+    int32_t wait_status;
+};
+#define GET_EXIT_REPORT _IOWR(0xFF, 11, struct exit_report)
+#define REPORT_HAS_STATUS 8U
+
+struct cump_client cump_clients[CUMP_MAX_CLIENTS];
+size_t cump_client_count;
+
+int cump_keeper_lock(void)
+{
+    struct cump_wait wait = {.grace = LOCK_PATIENCE};
+    return cump_graph_lock(&wait);
+}
+
+struct cump_client *cump_client_add(int socket)
+{
+    if (cump_client_count == (size_t)CUMP_MAX_CLIENTS)
+        return NULL;
+    struct cump_client *client = &cump_clients[cump_client_count++];
+    *client = (struct cump_client){.socket = socket, .pidfd = -1};
+    return client;
+}
+
+int cump_client_enrol(struct cump_client *client)
+{
+    uint32_t index = 1;
+    while (index < cump_ledger->members_used && cump_ledger->members[index].object.record.generation % 2)
+        index++;
+    if (index == CUMP_MAX_MEMBERS)
+        return CUMP_FAIL(CUMP_LIMIT, "this domain has reached its limit of %u processes",
+                         CUMP_MAX_MEMBERS - 1);
+    struct cump_member *member = &cump_ledger->members[index];
+    int status = cump_ledger_back(cump_ledger->ready_words[index], sizeof cump_ledger->ready_words[index]);
+    if (status < 0)
+        return status;
+    memset(cump_ledger->ready_words[index], 0, sizeof cump_ledger->ready_words[index]);
+    CUMP_STORE(member->pid, 0);
+    CUMP_STORE(member->fate, CUMP_FATE_OPEN);
+    CUMP_STORE(member->is_worker, false);
+    CUMP_STORE(member->has_janitor, false);
+    CUMP_STORE(member->swept_epoch, 0);
+    CUMP_STORE(member->fencing_bytes, 0);
+    CUMP_STORE(member->bell.sleepers, 0);
+    CUMP_ADD(member->object.record.generation, 1);
+    CUMP_STORE(cump_ledger->members_used, CUMP_MAX(cump_ledger->members_used, index + 1));
+    client->member = cump_ref_make(CUMP_MEMBER, index);
+    return CUMP_OK;
+}
+
+int cump_client_watch(struct cump_client *client, pid_t pid)
+{
+    client->pidfd = cump_pidfd_open(pid);
+    if (client->pidfd < 0 && errno != ENOSYS && errno != ESRCH)
+        return cump_status_of_errno("the keeper's pidfd_open");
+    client->pid = pid;
+    client->parent = 0;
+    CUMP_STORE(CUMP_MEMBER_AT(client->member)->pid, pid);
+    return CUMP_OK;
+}
+
+/* A killed process's socket closes before its kernels stop, so only the process's end frees its memory. */
+void cump_client_hang_up(struct cump_client *client)
+{
+    close(client->socket);
+    client->socket = -1;
+    if (client->pid == 0)
+        client->has_ended = true;
+}
+
+bool cump_process_has_ended(pid_t pid)
+{
+    struct cump_process_state state;
+    return cump_process_read(pid, &state) ? state.has_ended : kill(pid, 0) < 0 && errno == ESRCH;
+}
+
+static bool read_wait_status(const struct cump_client *client, int *wait_status)
+{
+    struct cump_process_state state;
+    struct exit_report report = {.mask = REPORT_HAS_STATUS};
+    if (cump_process_read(client->pid, &state) && state.has_ended)
+        *wait_status = state.wait_status;
+    else if (ioctl(client->pidfd, GET_EXIT_REPORT, &report) == 0 && report.mask & REPORT_HAS_STATUS)
+        *wait_status = report.wait_status;
+    else
+        return false;
+    return true;
+}
+
+/* A process may be two members, itself and its escort, and what either was told holds for both. A process
+ * that cump did not start has failed only if a signal ended it, and SIGTERM is taken for terminate(). */
+static enum cump_fate judge(const struct cump_client *client)
+{
+    enum cump_fate announced = CUMP_FATE_OPEN;
+    bool is_worker = false;
+    for (size_t i = 0; i < cump_client_count; i++) {
+        if (cump_clients[i].pid != client->pid)
+            continue;
+        struct cump_member *member = CUMP_MEMBER_AT(cump_clients[i].member);
+        announced = CUMP_MAX(announced, CUMP_LOAD(member->fate));
+        is_worker |= CUMP_LOAD(member->is_worker) != 0;
+    }
+    if (announced != CUMP_FATE_OPEN)
+        return announced;
+    int status = 0;
+    if (is_worker || !read_wait_status(client, &status))
+        return CUMP_FATE_FAILED;
+    return WIFSIGNALED(status) && WTERMSIG(status) != SIGTERM ? CUMP_FATE_FAILED : CUMP_FATE_CLEAN;
+}
+
+void cump_client_check(struct cump_client *client, bool pidfd_fired)
+{
+    if (client->has_ended || client->pid == 0)
+        return;
+    bool must_ask = client->pidfd < 0 && client->socket < 0;
+    if (!pidfd_fired && !(must_ask && cump_process_has_ended(client->pid)))
+        return;
+    enum cump_fate fate = judge(client);
+    for (size_t i = 0; i < cump_client_count; i++)
+        if (cump_clients[i].pid == client->pid)
+            CUMP_STORE(CUMP_MEMBER_AT(cump_clients[i].member)->fate, fate);
+    client->has_ended = true;
+}
+
+/* Newest first, so that a half-sent message goes before the handle of its queue does. */
+static int release_member(cump_ref ref)
+{
+    int status = cump_keeper_lock();
+    if (status < 0)
+        return status;
+    struct cump_member *member = CUMP_MEMBER_AT(ref);
+    while (member->object.last_hold) {
+        cump_hold_drop(member->object.last_hold);
+        cump_graph_settle();
+    }
+    CUMP_ADD(member->object.record.generation, 1);
+    cump_graph_unlock();
+
+    for (size_t i = 0; i < cump_client_count; i++) {
+        if (cump_clients[i].parent == ref) {
+            cump_clients[i].parent = 0;
+            cump_clients[i].has_ended = true;
+        }
+    }
+    return CUMP_OK;
+}
+
+bool cump_clients_reap(void)
+{
+    size_t i = 0;
+    while (i < cump_client_count) {
+        struct cump_client *client = &cump_clients[i++];
+        if (!client->has_ended)
+            continue;
+        if (client->member && release_member(client->member) < 0)
+            return false;
+        if (client->socket >= 0)
+            close(client->socket);
+        if (client->pidfd >= 0)
+            close(client->pidfd);
+        *client = cump_clients[--cump_client_count];
+        i = 0; /* its escorts may have ended with it */
+    }
+    return true;
+}

@@ -1,0 +1,134 @@
+/* Answers one request. Nothing in a packet is trusted. */
+#include "keeper.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+static bool is_pid(uint64_t value)
+{
+    return value > 0 && value <= INT32_MAX;
+}
+
+static int join(struct cump_client *client, struct cump_packet *packet)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    uint64_t role = packet->values[0];
+    uint64_t pid_namespace = cump_pid_namespace();
+    if (getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
+        return cump_status_of_errno("the keeper's getsockopt");
+    if (peer.uid != geteuid())
+        return CUMP_FAIL(CUMP_DOMAIN, "the domain belongs to another user (uid %u)", geteuid());
+    if (packet->version != CUMP_LAYOUT_VERSION || packet->values[2] != cump_ledger_abi())
+        return CUMP_FAIL(CUMP_DOMAIN,
+                         "the domain has another layout version (%u, not %u) or C library; "
+                         "use one build of cump in all its processes",
+                         CUMP_LAYOUT_VERSION, packet->version);
+    if (peer.pid <= 0 || (pid_namespace && packet->values[1] && packet->values[1] != pid_namespace))
+        return CUMP_FAIL(CUMP_DOMAIN, "the domain is in another PID namespace, across which its lock is "
+                                      "unsafe; run all its processes in one container, or share the namespace");
+    if (role > CUMP_ROLE_OBSERVER)
+        return CUMP_FAIL(CUMP_INVALID, "the keeper was asked for an unknown role");
+
+    int status = cump_client_enrol(client);
+    if (status == CUMP_OK && role != CUMP_ROLE_FORK)
+        status = cump_client_watch(client, peer.pid);
+    if (status < 0)
+        return status;
+    client->is_observer = role == CUMP_ROLE_OBSERVER;
+    packet->values[0] = cump_record_id(client->member);
+    return CUMP_OK;
+}
+
+static int add_escort(const struct cump_client *client, struct cump_packet *packet)
+{
+    struct cump_client *escort = cump_client_add(-1);
+    if (!escort)
+        return CUMP_FAIL(CUMP_LIMIT, "the keeper has reached its limit of connections");
+    int status = cump_client_enrol(escort);
+    escort->has_ended = status < 0;
+    if (status < 0)
+        return status;
+    escort->parent = client->member;
+    packet->values[0] = cump_record_id(escort->member);
+    return CUMP_OK;
+}
+
+static int bind_escort(const struct cump_client *client, const struct cump_packet *packet)
+{
+    for (size_t i = 0; i < cump_client_count; i++) {
+        struct cump_client *escort = &cump_clients[i];
+        if (escort->parent != client->member || cump_record_id(escort->member) != packet->values[0])
+            continue;
+        CUMP_STORE(CUMP_MEMBER_AT(escort->member)->is_worker, packet->values[2] != 0);
+        if (is_pid(packet->values[1]))
+            return cump_client_watch(escort, (pid_t)packet->values[1]);
+        escort->has_ended = true;
+        return CUMP_OK;
+    }
+    return CUMP_FAIL(CUMP_GONE, "the keeper has no such escort");
+}
+
+static int trim(struct cump_packet *packet)
+{
+    int status = cump_segments_retire(0);
+    packet->values[0] = CUMP_LOAD(cump_ledger->retire_epoch);
+    return status;
+}
+
+/* Returns a status, or a descriptor to send along. Takes `fd` by setting it to -1. */
+static int answer(struct cump_client *client, struct cump_packet *packet, int *fd)
+{
+    const uint64_t *values = packet->values;
+    int status = CUMP_OK;
+    switch (packet->code) {
+    case CUMP_CLAIM_FORK:
+        if (client->pid != 0 || !is_pid(values[0]))
+            break;
+        return cump_client_watch(client, (pid_t)values[0]);
+    case CUMP_ADD_ESCORT:
+        return add_escort(client, packet);
+    case CUMP_BIND_ESCORT:
+        return bind_escort(client, packet);
+    case CUMP_ADD_SEGMENT:
+        status = cump_segments_add(*fd, values[0], values[1], values[2], &packet->values[0]);
+        if (status == CUMP_OK)
+            *fd = -1;
+        return status;
+    case CUMP_GET_SEGMENT:
+        return cump_segments_find(values[0]);
+    case CUMP_TRIM:
+        return trim(packet);
+    default:
+        break;
+    }
+    return CUMP_FAIL(CUMP_INVALID, "the keeper was sent a malformed request");
+}
+
+void cump_client_serve(struct cump_client *client, int ledger_fd)
+{
+    struct cump_packet packet = {0};
+    int fd = -1;
+    int result = cump_packet_receive(client->socket, &packet, &fd);
+    if (result == CUMP_TIMED_OUT)
+        return;
+    bool is_joining = !client->member;
+    if (result == CUMP_GONE || result == CUMP_INVALID || is_joining != (packet.code == CUMP_JOIN)) {
+        cump_client_hang_up(client);
+    } else if (packet.code != CUMP_NUDGE) {
+        if (result == CUMP_LIMIT)
+            cump_status_explain("the keeper has too many open files; raise the hard limit, `ulimit -Hn`");
+        else if (result == CUMP_OK)
+            result = is_joining ? join(client, &packet) : answer(client, &packet, &fd);
+        if (is_joining && result == CUMP_OK)
+            result = ledger_fd;
+        packet.code = CUMP_MIN(result, CUMP_OK);
+        (void)snprintf(packet.detail, sizeof packet.detail, "%s", result < 0 ? cump_status_detail() : "");
+        /* Descriptors 0 to 2 are /dev/null here, so a result of 0 is never one to send. */
+        int sent = cump_packet_send(client->socket, &packet, result > 0 ? result : -1);
+        if (sent < 0 || (is_joining && result < 0))
+            cump_client_hang_up(client);
+    }
+    if (fd >= 0)
+        close(fd);
+}
