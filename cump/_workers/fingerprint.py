@@ -15,12 +15,12 @@ import cloudpickle
 import cump
 from cump._workers.namespaces import MAIN_NAMES
 
-_IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, ModuleType)
+IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, ModuleType)
 
 
 def fingerprint(value: object) -> bytes | None:
     """A digest of `value`'s contents, or None where a worker should simply take the new value."""
-    if isinstance(value, _IMMUTABLE):
+    if isinstance(value, IMMUTABLE):
         return None
     sink = _Digest()
     try:

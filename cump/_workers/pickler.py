@@ -20,7 +20,7 @@ import cloudpickle
 
 from cump._pickling import MessagePickling
 from cump._workers import functions, namespaces
-from cump._workers.fingerprint import fingerprint
+from cump._workers.fingerprint import IMMUTABLE, fingerprint
 from cump._workers.namespaces import MAIN_NAMES, Namespace
 
 _CachedFunction = type(functools.cache(len))
@@ -52,8 +52,16 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def dump(self, obj: object) -> None:
         self._this_message: dict[object, Any] = {}
+        self._suspects: list[str] = []  # Globals that may be the cause if pickling fails.
         try:
             pickle.Pickler.dump(self, obj)
+        except Exception as error:
+            if self._suspects and sys.version_info >= (3, 11):
+                error.add_note(
+                    "A function goes to a worker with the globals that it reads. Check "
+                    f"{', '.join(self._suspects)}, and create in the worker whatever can't be pickled."
+                )
+            raise
         finally:
             self._this_message.clear()
 
@@ -120,6 +128,8 @@ class _ToWorker(_CodePickler):
     def _fingerprint(self, namespace: Namespace, name: str, value: object) -> Any:
         if (key := (namespace.token, name)) not in self._this_message:
             self._this_message[key] = fingerprint(value)
+            if self._this_message[key] is None and not isinstance(value, IMMUTABLE):
+                self._suspects.append(repr(name))
         return self._this_message[key]
 
     def _as_snapshot(self, value: object) -> object:

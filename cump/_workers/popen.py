@@ -125,7 +125,7 @@ class Popen:
         box = cump.Queue(share=True, device="cpu" if worker._cump_settings.device == HOST else None)
         temporary.callback(box.close)
         outer = context.get_spawning_popen()
-        context.set_spawning_popen(self)
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             # The arguments go first, so that one which is also a global of the target is still shared.
             box._put((worker._args, worker._kwargs, worker), pickler=TaskPickler)

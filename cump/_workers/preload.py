@@ -85,7 +85,7 @@ _lock = threading.Lock()
 
 def fork(modules: tuple[str, ...], environment: list[bytes], fds: list[int]) -> int:
     """Have a server fork a worker, and return its pid. The first descriptor gets its exit status."""
-    key = (modules, *map(tuple, (environment, interpreter.command(), interpreter.search_path())))
+    key = (modules, tuple(environment), tuple(interpreter.command()), tuple(interpreter.search_path()))
     with _lock:
         reap_retired()
         server = _servers.pop(key, None)

@@ -58,9 +58,10 @@ class ProcessExitedException(ProcessException):
         return *super()._arguments(), self.exit_code, self.signal_name
 
 
-def _make_exception(cls: type[ProcessException], *arguments: Any) -> ProcessException:
+def _make_exception(cls: type, *arguments: Any) -> ProcessException:
     torch_class = getattr(sys.modules.get("torch.multiprocessing.spawn"), cls.__name__, None)
-    return (_with_torch_base(cls, torch_class) if torch_class else cls)(*arguments)
+    error: ProcessException = (_with_torch_base(cls, torch_class) if torch_class else cls)(*arguments)
+    return error
 
 
 @functools.cache

@@ -230,6 +230,14 @@ def test_many_kinds_of_definition_make_the_round_trip():
     )
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exceptions have no notes")
+def test_a_global_that_cannot_be_pickled_is_named():
+    source = (
+        "import cump, _thread; guard = _thread.allocate_lock(); cump.Process(target=lambda: guard).start()"
+    )
+    assert "Check 'guard'" in run_python("-c", source, check=False).stderr
+
+
 loaded = None
 
 
