@@ -6,7 +6,8 @@
 #define LONGEST_POLL (4 * CUMP_MS)
 #define CHECK_INTERVAL (20 * CUMP_MS)
 
-static void pass_time(struct cump_bell *bell, uint32_t seen, bool is_polling, int64_t waited, int64_t deadline)
+static void pass_time(struct cump_bell *bell, uint32_t seen, bool is_polling, int64_t waited,
+                      int64_t deadline)
 {
     /* A peer that is keeping up answers sooner than a futex could wake this thread. */
     enum cump_spin spin = CUMP_NOT_SPUN;

@@ -4,7 +4,7 @@
 
 #include "ledger.h"
 
-#define CUMP_EACH_HOLD(hold, owner)                                                                          \
+#define CUMP_EACH_HOLD(hold, owner) \
     for (cump_ref hold = cump_object_at(owner)->first_hold; hold; (hold) = CUMP_HOLD_AT(hold)->record.next)
 
 /* Both ends free whatever has lost its last hold, so a lock's new owner never meets a dying object. */

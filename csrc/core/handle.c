@@ -66,7 +66,8 @@ static bool takes_puts(cump_ref ref)
     return cump_ref_kind(ref) == CUMP_QUEUE && !(CUMP_QUEUE_AT(ref)->options.flags & CUMP_QUEUE_SUBSCRIPTION);
 }
 
-int cump_handle_issue_ticket(struct cump_lease *lease, cump_id escort, cump_id *ticket, struct cump_wait *wait)
+int cump_handle_issue_ticket(struct cump_lease *lease, cump_id escort, cump_id *ticket,
+                             struct cump_wait *wait)
 {
     cump_ref target = (cump_ref)lease->object;
     cump_ref hold = 0;
@@ -106,8 +107,9 @@ int cump_handle_redeem(cump_id object, cump_id ticket, struct cump_lease **lease
     if (status < 0)
         return status;
     if (!can_be_redeemed(object))
-        status = CUMP_FAIL(CUMP_GONE, "this handle's queue, event or tensor no longer exists: every process "
-                                      "has released it, and a pickled handle keeps it only until first loaded");
+        status =
+            CUMP_FAIL(CUMP_GONE, "this handle's queue, event or tensor no longer exists: every process "
+                                 "has released it, and a pickled handle keeps it only until first loaded");
     else
         status = cump_hold_take(cump_self, target, 0, &hold);
     if (status == CUMP_OK && is_ticket_for(ticket, target)) {

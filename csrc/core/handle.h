@@ -11,7 +11,8 @@ int cump_handle_subscribe(struct cump_lease *broadcast, struct cump_lease **leas
 
 /* A ticket keeps an object alive while its id travels outside any message. It belongs to `escort`, who
  * stands in for a coming child, or if that is 0 to the domain. */
-int cump_handle_issue_ticket(struct cump_lease *lease, cump_id escort, cump_id *ticket, struct cump_wait *wait);
+int cump_handle_issue_ticket(struct cump_lease *lease, cump_id escort, cump_id *ticket,
+                             struct cump_wait *wait);
 
 /* Takes a hold on an object that is still alive, and uses up `ticket` if that still is. */
 int cump_handle_redeem(cump_id object, cump_id ticket, struct cump_lease **lease, struct cump_wait *wait);

@@ -63,7 +63,8 @@ static uint64_t unified_headroom(void)
         (void)fclose(groups);
 
     uint64_t least = UNKNOWN;
-    for (char *end = folder + strlen(folder); end && end >= folder + strlen(root); end = strrchr(folder, '/')) {
+    for (char *end = folder + strlen(folder); end && end >= folder + strlen(root);
+         end = strrchr(folder, '/')) {
         *end = '\0';
         uint64_t headroom = group_headroom(folder, "memory.max", "memory.current", cache_keys);
         least = CUMP_MIN(least, headroom);
@@ -90,7 +91,8 @@ static int create(struct cump_memory *memory, uint64_t *size)
     /* Past this the kernel would not refuse: it would kill a process. */
     uint64_t available = available_bytes();
     if (*size > available)
-        return CUMP_FAIL(CUMP_NO_MEMORY, "the host has only %.1f MiB available", (double)available / KIB / KIB);
+        return CUMP_FAIL(CUMP_NO_MEMORY, "the host has only %.1f MiB available",
+                         (double)available / KIB / KIB);
 
     int fd = memfd_create("cump-segment", MFD_CLOEXEC);
     if (fd < 0)

@@ -109,7 +109,7 @@ struct cump_member {
     struct cump_object object;
     int32_t pid;            /* keeper, atomic; 0 while unknown */
     uint32_t fate;          /* atomic: the member, its parent, or the keeper once it is dead */
-    uint32_t is_worker;     /* member, atomic: any end that it did not announce is a failure */
+    uint32_t is_worker;     /* keeper: cump started it, so any end but a clean exit is a failure */
     uint32_t loans_ended;   /* atomic hint that one of its loans was freed */
     uint32_t has_janitor;   /* member, atomic */
     uint32_t swept_epoch;   /* member, atomic: the last `retire_epoch` that it has acted on */
@@ -131,8 +131,8 @@ struct cump_queue_options {
     uint64_t maxsize, max_bytes; /* 0 is no limit */
     uint32_t flags;
     uint8_t name_digest[CUMP_DIGEST_BYTES];
-    char summary[CUMP_SUMMARY_BYTES];          /* all who open one name must agree on this text */
-    char label[CUMP_LABEL_BYTES];              /* the start of the name, for display */
+    char summary[CUMP_SUMMARY_BYTES]; /* all who open one name must agree on this text */
+    char label[CUMP_LABEL_BYTES];     /* the start of the name, for display */
 };
 
 struct cump_queue {

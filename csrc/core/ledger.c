@@ -24,7 +24,7 @@ static struct wakes {
     } list[DEFERRED_WAKES];
 } wakes;
 
-#define TABLE(field, limit, name)                                                                            \
+#define TABLE(field, limit, name) \
     {offsetof(struct cump_ledger, field), sizeof(cump_ledger->field[0]), (limit), (name)}
 
 static const struct {
@@ -112,7 +112,8 @@ int cump_ledger_attach(int fd)
     if (ledger->magic != CUMP_MAGIC || ledger->version != CUMP_LAYOUT_VERSION ||
         ledger->abi != cump_ledger_abi()) {
         munmap(ledger, sizeof *ledger);
-        return CUMP_FAIL(CUMP_DOMAIN, "the domain's ledger has another layout version; use one build of cump");
+        return CUMP_FAIL(CUMP_DOMAIN,
+                         "the domain's ledger has another layout version; use one build of cump");
     }
     ledger_fd = fd;
     cump_ledger = ledger;

@@ -16,10 +16,10 @@ enum standing { JOINED, FORKED, KEEPER_LOST, FORK_FAILED };
 cump_ref cump_self;
 
 static struct {
-    pthread_mutex_t lock; /* for joining, and from a request to its reply */
+    pthread_mutex_t lock;    /* for joining, and from a request to its reply */
     pthread_mutex_t no_fork; /* over what a child must not inherit half done; its holder never calls back */
     int socket, child_socket;
-    uint32_t serial; /* atomic */
+    uint32_t serial;   /* atomic */
     uint32_t standing; /* atomic */
     char address[CUMP_ADDRESS_BYTES];
 } line = {.no_fork = PTHREAD_MUTEX_INITIALIZER, .socket = -1, .child_socket = -1};
@@ -55,7 +55,8 @@ static int await_socket(int socket, short events, int64_t since, struct cump_wai
 }
 
 /* Returns CUMP_GONE if the keeper hangs up. The reply's own status is left in the packet. */
-static int exchange(int socket, struct cump_packet *packet, int send_fd, int *reply_fd, struct cump_wait *wait)
+static int exchange(int socket, struct cump_packet *packet, int send_fd, int *reply_fd,
+                    struct cump_wait *wait)
 {
     int64_t since = cump_now();
     uint32_t serial = packet->serial = CUMP_ADD(line.serial, 1);
@@ -174,9 +175,11 @@ static int start_keeper(const struct cump_join *join)
     return result;
 }
 
-static int introduce(int socket, enum cump_role role, cump_ref *member, int *ledger_fd, struct cump_wait *wait)
+static int introduce(int socket, enum cump_role role, cump_ref *member, int *ledger_fd,
+                     struct cump_wait *wait)
 {
-    struct cump_packet packet = {.code = CUMP_JOIN, .values = {role, cump_pid_namespace(), cump_ledger_abi()}};
+    struct cump_packet packet = {.code = CUMP_JOIN,
+                                 .values = {role, cump_pid_namespace(), cump_ledger_abi()}};
     int status = exchange(socket, &packet, -1, ledger_fd, wait);
     *member = (cump_ref)packet.values[0];
     return status < 0 ? status : status_of_reply(&packet);
@@ -184,11 +187,12 @@ static int introduce(int socket, enum cump_role role, cump_ref *member, int *led
 
 static int domain_has_ended(const char *address)
 {
-    return CUMP_FAIL(CUMP_DOMAIN,
-                     "the domain %s is not running here: its processes have all ended, or they are on another "
-                     "machine or in another container. A cump handle works only beside a live process of its "
-                     "domain",
-                     address);
+    return CUMP_FAIL(
+        CUMP_DOMAIN,
+        "the domain %s is not running here: its processes have all ended, or they are on another "
+        "machine or in another container. A cump handle works only beside a live process of its "
+        "domain",
+        address);
 }
 
 static int attach(int socket, const struct cump_join *join, struct cump_wait *wait)
@@ -196,7 +200,8 @@ static int attach(int socket, const struct cump_join *join, struct cump_wait *wa
     cump_ref member = 0;
     int fd = -1;
     uint64_t nonce = 0;
-    int status = introduce(socket, join->is_observer ? CUMP_ROLE_OBSERVER : CUMP_ROLE_PROCESS, &member, &fd, wait);
+    int status =
+        introduce(socket, join->is_observer ? CUMP_ROLE_OBSERVER : CUMP_ROLE_PROCESS, &member, &fd, wait);
     if (status < 0)
         return status;
     fd = above_standard_streams(fd);
@@ -239,8 +244,9 @@ static int join_locked(const struct cump_join *join, struct cump_wait *wait)
         if (status != CUMP_GONE)
             return status;
     }
-    return CUMP_FAIL(CUMP_DOMAIN, "the keeper of domain %s will not start; check the limits on memory, "
-                                  "address space (`ulimit -v`) and file size (`ulimit -f`)",
+    return CUMP_FAIL(CUMP_DOMAIN,
+                     "the keeper of domain %s will not start; check the limits on memory, "
+                     "address space (`ulimit -v`) and file size (`ulimit -f`)",
                      join->address);
 }
 
@@ -291,7 +297,8 @@ void cump_member_announce(pid_t pid, enum cump_fate fate)
         struct cump_member *member = &cump_ledger->members[index];
         uint32_t open = CUMP_FATE_OPEN;
         if (CUMP_LOAD(member->pid) == pid || (is_self && index == cump_ref_index(cump_self)))
-            __atomic_compare_exchange_n(&member->fate, &open, fate, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+            __atomic_compare_exchange_n(&member->fate, &open, fate, false, __ATOMIC_SEQ_CST,
+                                        __ATOMIC_SEQ_CST);
     }
 }
 

@@ -231,28 +231,28 @@ static bool is_within_limits(const struct cump_queue_options *options, uint64_t 
                           (!options->max_bytes || bytes <= options->max_bytes));
 }
 
-static bool has_room(cump_ref queue, uint64_t count, uint64_t bytes)
+static bool has_room(cump_ref queue, uint64_t bytes)
 {
     const struct cump_queue *source = CUMP_QUEUE_AT(queue);
     EACH_LIST (list, queue) {
         const struct cump_queue *record = CUMP_QUEUE_AT(list);
         if (has_flag(record, CUMP_QUEUE_BROADCAST))
             continue;
-        if (!is_within_limits(&source->options, record->count + source->reserved + count,
+        if (!is_within_limits(&source->options, record->count + source->reserved + 1,
                               record->bytes + source->reserved_bytes + bytes))
             return false;
     }
     return true;
 }
 
-bool cump_queue_admits(cump_ref queue, uint64_t count, uint64_t bytes)
+bool cump_queue_admits(cump_ref queue, uint64_t bytes)
 {
-    return has_flag(CUMP_QUEUE_AT(queue), CUMP_QUEUE_DROP_OLDEST) || has_room(queue, count, bytes);
+    return has_flag(CUMP_QUEUE_AT(queue), CUMP_QUEUE_DROP_OLDEST) || has_room(queue, bytes);
 }
 
 bool cump_queue_is_full(cump_ref queue)
 {
-    return !has_room(queue, 1, 1);
+    return !has_room(queue, 1);
 }
 
 int cump_queue_reserve(cump_ref queue, cump_ref sender, uint64_t bytes, cump_ref *hold)

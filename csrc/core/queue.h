@@ -25,8 +25,8 @@ void cump_queue_lose_producer(cump_ref queue, bool has_died);
 /* What the fullest reader has yet to get. */
 uint64_t cump_queue_size(cump_ref queue);
 
-/* Whether `count` messages of `bytes` in all would be let in now. */
-bool cump_queue_admits(cump_ref queue, uint64_t count, uint64_t bytes);
+/* Whether a message of `bytes` would be let in now. */
+bool cump_queue_admits(cump_ref queue, uint64_t bytes);
 
 bool cump_queue_is_full(cump_ref queue);
 

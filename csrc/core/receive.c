@@ -14,6 +14,8 @@ struct errand {
 static bool find_errand(const struct cump_receipt *receipt, cump_ref message, struct errand *errand)
 {
     *errand = (struct errand){0};
+    if (CUMP_MESSAGE_AT(message)->is_lost)
+        return false;
     uint64_t unopened = receipt->will_move ? 0 : CUMP_MESSAGE_AT(message)->gpus & ~cump_arenas_opened();
     if (unopened) {
         errand->arena = (uint32_t)__builtin_ctzll(unopened);
@@ -55,21 +57,25 @@ static int take_slots(struct cump_receipt *receipt, cump_ref message)
     return record->is_fragile || receipt->will_move ? cump_lease_take(message, &receipt->message) : CUMP_OK;
 }
 
+static void consume(struct cump_receipt *receipt, cump_ref entry)
+{
+    receipt->tag = CUMP_MESSAGE_AT(CUMP_HOLD_AT(entry)->target)->tag;
+    if (receipt->desk) {
+        struct cump_flag *desk = CUMP_FLAG_AT((cump_ref)receipt->desk->object);
+        CUMP_SET(desk->value, receipt->tag);
+        CUMP_SET(desk->since, cump_now());
+    }
+    cump_queue_deliver(entry);
+}
+
 /* The reader takes its own holds first, so a failure or a death up to the last commit leaves the message
  * in the queue, and a death after it loses only what was this reader's. Returns unlocked. */
 static int claim(struct cump_receipt *receipt, cump_ref entry, struct cump_wait *wait)
 {
     cump_ref message = CUMP_HOLD_AT(entry)->target;
     int status = CUMP_MESSAGE_AT(message)->is_lost ? CUMP_OK : take_slots(receipt, message);
-    if (status == CUMP_OK) {
-        receipt->tag = CUMP_MESSAGE_AT(message)->tag;
-        if (receipt->desk) {
-            struct cump_flag *desk = CUMP_FLAG_AT((cump_ref)receipt->desk->object);
-            CUMP_SET(desk->value, receipt->tag);
-            CUMP_SET(desk->since, cump_now());
-        }
-        cump_queue_deliver(entry);
-    }
+    if (status == CUMP_OK)
+        consume(receipt, entry);
     cump_graph_finish(status);
 
     if (receipt->message)
@@ -104,7 +110,8 @@ static int verdict_on_empty(const struct cump_receipt *receipt)
     const struct cump_queue *source = cump_queue_source(queue);
     if (source->options.flags & CUMP_QUEUE_SHUT_DOWN)
         return CUMP_FAIL(CUMP_SHUT_DOWN, "the queue has been shut down, and every message has been read");
-    if (!receipt->reports_deaths || source->producers > 0 || source->deaths == receipt->queue->deaths_reported)
+    if (!receipt->reports_deaths || source->producers > 0 ||
+        source->deaths == receipt->queue->deaths_reported)
         return CUMP_OK;
     if (!receipt->is_peek)
         receipt->queue->deaths_reported = source->deaths;
@@ -118,6 +125,23 @@ static void pass_on(struct cump_queue *queue)
 {
     cump_ledger_ring(&queue->readable, CUMP_ONE_SLEEPER);
     cump_graph_unlock();
+}
+
+/* Runs an errand. Called with the lock, which it takes again unless it fails. */
+static int prepare_for(struct cump_receipt *receipt, cump_ref entry, const struct errand *errand,
+                       struct cump_wait *wait)
+{
+    cump_id entry_id = cump_record_id(entry);
+    pass_on(CUMP_QUEUE_AT((cump_ref)receipt->queue->object));
+    int outcome = run_errand(errand, wait);
+    if (outcome < 0 && (!receipt->is_final || outcome == CUMP_INTERRUPTED || outcome == CUMP_TIMED_OUT))
+        return outcome;
+    int status = cump_release_lock(wait);
+    if (status < 0 || outcome == CUMP_OK || !cump_record_is_live(entry_id))
+        return status;
+    consume(receipt, entry);
+    cump_graph_unlock();
+    return outcome;
 }
 
 int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
@@ -140,6 +164,7 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
             CUMP_SET(record->unreported_losses, 0);
             return cump_graph_finish(CUMP_OK);
         }
+        receipt->is_subscription = record->broadcast != 0;
         cump_queue_evict(queue);
         cump_graph_settle();
 
@@ -153,10 +178,7 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
         if (entry && !find_errand(receipt, CUMP_HOLD_AT(entry)->target, &errand))
             return claim(receipt, entry, wait);
         if (entry) {
-            pass_on(record);
-            status = run_errand(&errand, wait);
-            if (status == CUMP_OK)
-                status = cump_release_lock(wait);
+            status = prepare_for(receipt, entry, &errand, wait);
             continue;
         }
         status = is_pending ? CUMP_OK : verdict_on_empty(receipt);

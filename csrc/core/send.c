@@ -12,7 +12,7 @@ static int refuse_if_shut_down(cump_ref queue)
 }
 
 /* Returns with the ledger's lock if it succeeds. */
-static int lock_with_room(cump_ref queue, uint64_t count, uint64_t bytes, struct cump_wait *wait)
+static int lock_with_room(cump_ref queue, uint64_t bytes, struct cump_wait *wait)
 {
     int64_t since = 0;
     cump_release_collect(CUMP_QUICK);
@@ -21,16 +21,16 @@ static int lock_with_room(cump_ref queue, uint64_t count, uint64_t bytes, struct
         status = refuse_if_shut_down(queue);
         if (status < 0)
             return cump_graph_finish(status);
-        if (cump_queue_admits(queue, count, bytes))
+        if (cump_queue_admits(queue, bytes))
             break;
         status = cump_await_bell(&CUMP_QUEUE_AT(queue)->writable, false, &since, wait);
     }
     return status;
 }
 
-int cump_send_await_room(struct cump_lease *queue, uint64_t count, uint64_t bytes, struct cump_wait *wait)
+int cump_send_await_room(struct cump_lease *queue, uint64_t bytes, struct cump_wait *wait)
 {
-    int status = lock_with_room((cump_ref)queue->object, count, bytes, wait);
+    int status = lock_with_room((cump_ref)queue->object, bytes, wait);
     if (status < 0)
         return status;
     cump_ledger_ring(&CUMP_QUEUE_AT((cump_ref)queue->object)->writable, CUMP_ONE_SLEEPER); /* pass it on */
@@ -73,7 +73,7 @@ int cump_send_reserve(struct cump_parcel *parcel, struct cump_wait *wait)
     cump_ref queue = (cump_ref)parcel->queue->object;
     cump_ref hold = 0;
     struct cump_lease *flight = cump_lease_new();
-    int status = flight ? lock_with_room(queue, 1, parcel->bytes, wait) : CUMP_NO_MEMORY;
+    int status = flight ? lock_with_room(queue, parcel->bytes, wait) : CUMP_NO_MEMORY;
     if (status == CUMP_OK) {
         if (!parcel->queue->has_put)
             cump_hold_set_flags(parcel->queue->hold, CUMP_HOLD_PRODUCER);

@@ -21,7 +21,8 @@ static uint64_t fencing_bytes(void)
     return bytes;
 }
 
-/* Growing is quicker than waiting, so a sender waits only once a fair share of the arena is about to return. */
+/* Growing is quicker than waiting, so a sender waits only once a fair share of the arena is about to return.
+ */
 static bool should_await_fences(const struct cump_memory *memory, uint64_t size)
 {
     if (!memory->ops->fence)
@@ -67,7 +68,8 @@ int cump_supply_trim(struct cump_wait *wait)
 /* What is tried before a request is refused: let readers' fences pass, then give back idle segments. */
 static int make_room(struct cump_wait *wait)
 {
-    int64_t give_up = CUMP_MIN(cump_now() + TRIM_PATIENCE, CUMP_MAX(wait->deadline, cump_now() + FENCE_PATIENCE));
+    int64_t give_up =
+        CUMP_MIN(cump_now() + TRIM_PATIENCE, CUMP_MAX(wait->deadline, cump_now() + FENCE_PATIENCE));
     do {
         cump_release_collect(CUMP_THOROUGH);
         cump_sleep(2 * CUMP_MS); /* also time for the janitors to drop what is merely due */
@@ -89,8 +91,8 @@ static int pursue(struct demand *demand, struct cump_wait *wait)
     struct cump_memory *memory = demand->memory;
     struct cump_bell *freed = &cump_ledger->arenas[CUMP_LOAD(memory->arena)].freed;
     uint32_t seen = CUMP_LOAD(freed->rings);
-    uint64_t growth = demand->has_made_room ? demand->size
-                                            : cump_arena_growth(CUMP_LOAD(memory->arena), demand->size);
+    uint64_t growth =
+        demand->has_made_room ? demand->size : cump_arena_growth(CUMP_LOAD(memory->arena), demand->size);
     cump_graph_unlock();
 
     if (should_await_fences(memory, demand->size)) {
@@ -115,7 +117,8 @@ int cump_supply_block(struct cump_memory *memory, uint64_t bytes, cump_ref owner
                       struct cump_wait *wait)
 {
     if (bytes > CUMP_MAX_BLOCK_BYTES)
-        return cump_graph_finish(CUMP_FAIL(CUMP_NO_MEMORY, "no block can hold %.0f MiB", (double)bytes / MIB));
+        return cump_graph_finish(
+            CUMP_FAIL(CUMP_NO_MEMORY, "no block can hold %.0f MiB", (double)bytes / MIB));
     int status = cump_memory_enrol(memory);
     struct demand demand = {.memory = memory, .size = cump_block_size_for(bytes)};
     while (status == CUMP_OK) {
@@ -164,7 +167,8 @@ int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_le
 
 int cump_supply_foreign(int fd, uint64_t size, struct cump_lease **lease, struct cump_wait *wait)
 {
-    struct cump_packet packet = {.code = CUMP_ADD_SEGMENT, .values = {size, CUMP_HOST_ARENA, CUMP_POOL_FOREIGN}};
+    struct cump_packet packet = {.code = CUMP_ADD_SEGMENT,
+                                 .values = {size, CUMP_HOST_ARENA, CUMP_POOL_FOREIGN}};
     cump_ref block = 0;
     cump_ref hold = 0;
     *lease = cump_lease_new();

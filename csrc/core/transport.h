@@ -33,8 +33,8 @@ int cump_send_reserve(struct cump_parcel *parcel, struct cump_wait *wait);
 int cump_send_publish(struct cump_parcel *parcel, struct cump_wait *wait);
 void cump_send_abandon(struct cump_parcel *parcel);
 
-/* Waits until `count` more messages would be let in, and takes nothing. */
-int cump_send_await_room(struct cump_lease *queue, uint64_t count, uint64_t bytes, struct cump_wait *wait);
+/* Waits until a message of `bytes` would be let in, and takes nothing. */
+int cump_send_await_room(struct cump_lease *queue, uint64_t bytes, struct cump_wait *wait);
 
 #define CUMP_INLINE_SLOTS 4
 
@@ -44,12 +44,14 @@ struct cump_receipt {
     struct cump_lease *desk; /* optional: given the message's tag as the message is taken */
     bool is_peek;            /* take nothing */
     bool will_move;          /* the caller moves the tensors, so their own GPUs need not be usable here */
+    bool is_final;           /* a message that this process cannot take is consumed all the same */
     bool reports_deaths;
 
     struct cump_lease **slots; /* none for a lost message */
     uint32_t slot_count;
     struct cump_lease *message; /* set if it can be put back */
-    uint64_t tag;
+    uint64_t tag;               /* set once a message is consumed */
+    bool is_subscription;
     uint32_t losses; /* not 0: no message was taken, and this many were lost since the last report */
     struct cump_lease *inline_slots[CUMP_INLINE_SLOTS];
 };

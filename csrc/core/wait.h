@@ -23,10 +23,10 @@
 
 /* How long one call may block. */
 struct cump_wait {
-    int64_t deadline;                             /* ns on the monotonic clock */
+    int64_t deadline;                               /* ns on the monotonic clock */
     bool (*is_interrupted)(struct cump_wait *wait); /* optional; asked after each sleep */
-    int64_t checked_at; /* when a long wait last asked it; starts at 0 */
-    int64_t grace;                                /* see cump_wait_through_stall */
+    int64_t checked_at;                             /* when a long wait last asked it; starts at 0 */
+    int64_t grace;                                  /* see cump_wait_through_stall */
 };
 
 int64_t cump_now(void);

@@ -46,7 +46,8 @@ static int read_choice(const char *variable, const char *usual, const char *othe
     const char *value = getenv(variable);
     *is_other = value && strcmp(value, other) == 0;
     if (value && *value && !*is_other && strcmp(value, usual) != 0)
-        return CUMP_FAIL(CUMP_INVALID, "%s is '%.40s'; set it to '%s' or '%s'", variable, value, usual, other);
+        return CUMP_FAIL(CUMP_INVALID, "%s is '%.40s'; set it to '%s' or '%s'", variable, value, usual,
+                         other);
     return CUMP_OK;
 }
 
@@ -154,7 +155,8 @@ int cump_memory_of_ordinal(int ordinal, struct cump_memory **memory)
     if (status < 0 || ordinal == CUMP_HOST)
         return status;
     if (ordinal < 0 || ordinal >= driver.count)
-        return CUMP_FAIL(CUMP_DEVICE, "there is no cuda:%d: this process sees %d GPU(s)", ordinal, driver.count);
+        return CUMP_FAIL(CUMP_DEVICE, "there is no cuda:%d: this process sees %d GPU(s)", ordinal,
+                         driver.count);
     *memory = &driver.gpus[ordinal].memory;
     return CUMP_OK;
 }
@@ -172,10 +174,11 @@ static int find_by_uuid(const uint8_t uuid[CUMP_UUID_BYTES], struct cump_memory 
     char cause[CUMP_DETAIL_BYTES];
     cump_memory_name(uuid, name);
     cump_status_save(cause);
-    return CUMP_FAIL(status == CUMP_INVALID ? status : CUMP_DEVICE,
-                     "the message is on %s, which this process cannot see, so it stays in the queue. Add that "
-                     "GPU to CUDA_VISIBLE_DEVICES, or make the queue with device=\"cpu\"%s%s",
-                     name, status < 0 ? ". The cause: " : "", status < 0 ? cause : "");
+    return CUMP_FAIL(
+        status == CUMP_INVALID ? status : CUMP_DEVICE,
+        "the message is on %s, which this process cannot see, so it stays in the queue. Add that "
+        "GPU to CUDA_VISIBLE_DEVICES, or make the queue with device=\"cpu\"%s%s",
+        name, status < 0 ? ". The cause: " : "", status < 0 ? cause : "");
 }
 
 bool cump_gpu_is_direct(const struct cump_memory *memory)
@@ -286,6 +289,6 @@ static void resume_child(void)
 void cump_gpu_install(cump_stream_source *current_streams)
 {
     cump_current_streams = current_streams;
-    cump_devices =
-        (struct cump_devices){.find = find_by_uuid, .tidy = cump_allocations_tidy, .resume_child = resume_child};
+    cump_devices = (struct cump_devices){
+        .find = find_by_uuid, .tidy = cump_allocations_tidy, .resume_child = resume_child};
 }

@@ -6,52 +6,52 @@
 
 #include "gpu.h"
 
-#define CUMP_DRIVER_CALLS(X)                                                                                 \
-    X(cuInit)                                                                                                \
-    X(cuDriverGetVersion)                                                                                    \
-    X(cuGetErrorName)                                                                                        \
-    X(cuGetErrorString)                                                                                      \
-    X(cuDeviceGet)                                                                                           \
-    X(cuDeviceGetCount)                                                                                      \
-    X(cuDeviceGetUuid)                                                                                       \
-    X(cuDeviceGetAttribute)                                                                                  \
-    X(cuDevicePrimaryCtxRetain)                                                                              \
-    X(cuDevicePrimaryCtxRelease)                                                                             \
-    X(cuCtxGetCurrent)                                                                                       \
-    X(cuCtxSetCurrent)                                                                                       \
-    X(cuThreadExchangeStreamCaptureMode)                                                                     \
-    X(cuStreamCreate)                                                                                        \
-    X(cuStreamIsCapturing)                                                                                   \
-    X(cuStreamSynchronize)                                                                                   \
-    X(cuStreamWriteValue64)                                                                                  \
-    X(cuEventCreate)                                                                                         \
-    X(cuEventRecord)                                                                                         \
-    X(cuEventQuery)                                                                                          \
-    X(cuEventDestroy)                                                                                        \
-    X(cuMemAlloc)                                                                                            \
-    X(cuMemFree)                                                                                             \
-    X(cuMemGetAllocationGranularity)                                                                         \
-    X(cuMemCreate)                                                                                           \
-    X(cuMemRelease)                                                                                          \
-    X(cuMemExportToShareableHandle)                                                                          \
-    X(cuMemImportFromShareableHandle)                                                                        \
-    X(cuMemAddressReserve)                                                                                   \
-    X(cuMemAddressFree)                                                                                      \
-    X(cuMemMap)                                                                                              \
-    X(cuMemUnmap)                                                                                            \
-    X(cuMemSetAccess)                                                                                        \
-    X(cuMemHostRegister)                                                                                     \
-    X(cuMemHostUnregister)                                                                                   \
-    X(cuMemHostGetDevicePointer)                                                                             \
-    X(cuMemcpyDtoDAsync)                                                                                     \
-    X(cuMemcpyDtoHAsync)                                                                                     \
-    X(cuMemcpyHtoDAsync)                                                                                     \
-    X(cuMemGetAddressRange)                                                                                  \
-    X(cuIpcGetMemHandle)                                                                                     \
-    X(cuIpcOpenMemHandle)                                                                                    \
-    X(cuIpcCloseMemHandle)                                                                                   \
-    X(cuModuleLoadData)                                                                                      \
-    X(cuModuleGetFunction)                                                                                   \
+#define CUMP_DRIVER_CALLS(X)             \
+    X(cuInit)                            \
+    X(cuDriverGetVersion)                \
+    X(cuGetErrorName)                    \
+    X(cuGetErrorString)                  \
+    X(cuDeviceGet)                       \
+    X(cuDeviceGetCount)                  \
+    X(cuDeviceGetUuid)                   \
+    X(cuDeviceGetAttribute)              \
+    X(cuDevicePrimaryCtxRetain)          \
+    X(cuDevicePrimaryCtxRelease)         \
+    X(cuCtxGetCurrent)                   \
+    X(cuCtxSetCurrent)                   \
+    X(cuThreadExchangeStreamCaptureMode) \
+    X(cuStreamCreate)                    \
+    X(cuStreamIsCapturing)               \
+    X(cuStreamSynchronize)               \
+    X(cuStreamWriteValue64)              \
+    X(cuEventCreate)                     \
+    X(cuEventRecord)                     \
+    X(cuEventQuery)                      \
+    X(cuEventDestroy)                    \
+    X(cuMemAlloc)                        \
+    X(cuMemFree)                         \
+    X(cuMemGetAllocationGranularity)     \
+    X(cuMemCreate)                       \
+    X(cuMemRelease)                      \
+    X(cuMemExportToShareableHandle)      \
+    X(cuMemImportFromShareableHandle)    \
+    X(cuMemAddressReserve)               \
+    X(cuMemAddressFree)                  \
+    X(cuMemMap)                          \
+    X(cuMemUnmap)                        \
+    X(cuMemSetAccess)                    \
+    X(cuMemHostRegister)                 \
+    X(cuMemHostUnregister)               \
+    X(cuMemHostGetDevicePointer)         \
+    X(cuMemcpyDtoDAsync)                 \
+    X(cuMemcpyDtoHAsync)                 \
+    X(cuMemcpyHtoDAsync)                 \
+    X(cuMemGetAddressRange)              \
+    X(cuIpcGetMemHandle)                 \
+    X(cuIpcOpenMemHandle)                \
+    X(cuIpcCloseMemHandle)               \
+    X(cuModuleLoadData)                  \
+    X(cuModuleGetFunction)               \
     X(cuLaunchKernel)
 
 #define CUMP_DRIVER_FIELD(name) __typeof__(name) *(name);
@@ -103,7 +103,8 @@ static inline CUdeviceptr cump_device_pointer(const void *address)
 
 static inline char *cump_address_of(CUdeviceptr pointer)
 {
-    return (char *)(uintptr_t)pointer; /* NOLINT(performance-no-int-to-ptr): the driver's type is an integer */
+    return (
+        char *)(uintptr_t)pointer; /* NOLINT(performance-no-int-to-ptr): the driver's type is an integer */
 }
 
 /* Brackets driver calls: makes a GPU's context current, and keeps the calls from breaking a graph capture.

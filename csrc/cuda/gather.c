@@ -112,7 +112,8 @@ static bool suits_kernel(const struct cump_extent *extent)
 static int launch(CUfunction kernel, CUstream stream, struct table *table)
 {
     void *parameters[] = {table};
-    int status = CUMP_CU(cuLaunchKernel, kernel, table->chunks, 1, 1, THREADS, 1, 1, 0, stream, parameters, NULL);
+    int status =
+        CUMP_CU(cuLaunchKernel, kernel, table->chunks, 1, 1, THREADS, 1, 1, 0, stream, parameters, NULL);
     table->count = table->chunks = 0;
     return status;
 }
@@ -123,7 +124,8 @@ int cump_gather(struct cump_gpu *gpu, CUstream stream, const struct cump_extent 
     struct table table;
     table.count = table.chunks = 0;
     int status = CUMP_OK;
-    for (const struct cump_extent *extent = extents; extent < extents + count && status == CUMP_OK; extent++) {
+    for (const struct cump_extent *extent = extents; extent < extents + count && status == CUMP_OK;
+         extent++) {
         if (extent->bytes == 0)
             continue;
         CUdeviceptr from = cump_device_pointer(extent->from);

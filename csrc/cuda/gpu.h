@@ -1,4 +1,5 @@
-/* GPU memory, as the rest of cump sees it. Nothing here needs cuda.h, and the driver is loaded on first use. */
+/* GPU memory, as the rest of cump sees it. Nothing here needs cuda.h, and the driver is loaded on first use.
+ */
 #ifndef CUMP_GPU_H
 #define CUMP_GPU_H
 

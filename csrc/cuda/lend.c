@@ -95,7 +95,8 @@ void cump_allocations_resume_child(void)
     allocations.first = NULL;
 }
 
-static int supply_private(struct cump_gpu *gpu, uint64_t bytes, struct cump_lease **lease, struct cump_wait *wait)
+static int supply_private(struct cump_gpu *gpu, uint64_t bytes, struct cump_lease **lease,
+                          struct cump_wait *wait)
 {
     struct cump_scope scope;
     struct allocation *allocation = calloc(1, sizeof *allocation);
@@ -225,7 +226,8 @@ static int open_mapping(struct cump_gpu *gpu, struct cump_lease *loan, struct al
         free(fresh);
         return status;
     }
-    /* The pinned tensor cannot come again, so staying open pays only if the allocation has room for others. */
+    /* The pinned tensor cannot come again, so staying open pays only if the allocation has room for others.
+     */
     bool has_room = terms->size <= terms->allocation_size / 2 && terms->allocation_size <= LARGEST_KEPT_OPEN;
     cump_lease_retain(loan);
     fresh->gpu = gpu;
@@ -274,7 +276,8 @@ static int inherit(const struct cump_lease *loan, struct cump_lease **lease, str
     if (record->object.first_hold)
         status = cump_lease_take(CUMP_HOLD_AT(record->object.first_hold)->target, lease);
     else if (!cump_record_is_live(record->terms.lender))
-        status = CUMP_FAIL(CUMP_GONE, "the process that lent this CUDA tensor has ended, and its memory with it");
+        status =
+            CUMP_FAIL(CUMP_GONE, "the process that lent this CUDA tensor has ended, and its memory with it");
     cump_graph_finish(status);
     return *lease ? cump_lease_activate(lease, wait) : status;
 }

@@ -24,8 +24,9 @@ static int check_export(struct cump_memory *memory, CUresult result, const char 
 
 static int create(struct cump_memory *memory, uint64_t *size)
 {
-    CUmemAllocationProp properties = {
-        .type = CU_MEM_ALLOCATION_TYPE_PINNED, .requestedHandleTypes = SHAREABLE, .location = location_of(memory)};
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                      .requestedHandleTypes = SHAREABLE,
+                                      .location = location_of(memory)};
     CUmemGenericAllocationHandle handle = 0;
     struct cump_scope scope;
     size_t unit = 1;
@@ -53,7 +54,8 @@ static int create(struct cump_memory *memory, uint64_t *size)
 static int map(struct cump_mapping *mapping, int fd, bool is_new)
 {
     (void)is_new;
-    CUmemAccessDesc access = {.location = location_of(mapping->memory), .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemAccessDesc access = {.location = location_of(mapping->memory),
+                              .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUmemGenericAllocationHandle handle = 0;
     CUdeviceptr base = 0;
     struct cump_scope scope;

@@ -17,7 +17,8 @@ static int list_streams(const struct cump_copy *copies, size_t count, struct str
     streams->count = 0;
     for (const struct cump_copy *copy = copies; copy < copies + count; copy++) {
         uint32_t i = 0;
-        while (i < streams->count && (streams->gpus[i] != copy->source || streams->handles[i] != copy->stream))
+        while (i < streams->count &&
+               (streams->gpus[i] != copy->source || streams->handles[i] != copy->stream))
             i++;
         if (copy->source == &cump_host_memory || i < streams->count)
             continue;
@@ -45,7 +46,8 @@ static size_t select_extents(const struct cump_parcel *parcel, const struct cump
 
 enum direction { UPLOAD, DOWNLOAD };
 
-static int queue_copies(enum direction direction, CUstream stream, const struct cump_extent *extents, size_t count)
+static int queue_copies(enum direction direction, CUstream stream, const struct cump_extent *extents,
+                        size_t count)
 {
     int status = CUMP_OK;
     for (const struct cump_extent *one = extents; one < extents + count && status == CUMP_OK; one++) {
@@ -89,7 +91,8 @@ static CUdeviceptr find_words(struct cump_gpu *gpu)
         return pointer;
     uint64_t *words = cump_ledger->ready_words[cump_ref_index(cump_self)];
     pthread_mutex_lock(&gpu->lock);
-    if (!gpu->words && cump_gpu_register(words, CUMP_READY_WORDS * sizeof *words, CU_MEMHOSTREGISTER_DEVICEMAP) &&
+    if (!gpu->words &&
+        cump_gpu_register(words, CUMP_READY_WORDS * sizeof *words, CU_MEMHOSTREGISTER_DEVICEMAP) &&
         cump_cu.cuMemHostGetDevicePointer(&pointer, words, 0) == CUDA_SUCCESS)
         CUMP_STORE(gpu->words, pointer);
     pthread_mutex_unlock(&gpu->lock);
@@ -215,7 +218,8 @@ static int download_as_visitor(struct cump_gpu *gpu, const struct cump_extent *e
 }
 
 /* Through the host, which works whether or not the two GPUs can reach each other. */
-static int copy_across(struct cump_gpu *to, struct cump_gpu *from, const struct cump_extent *extents, size_t count)
+static int copy_across(struct cump_gpu *to, struct cump_gpu *from, const struct cump_extent *extents,
+                       size_t count)
 {
     size_t total = 0;
     for (size_t i = 0; i < count; i++)

@@ -120,7 +120,7 @@ static enum cump_fate judge(const struct cump_client *client)
     if (announced != CUMP_FATE_OPEN)
         return announced;
     int status = 0;
-    if (is_worker || !read_wait_status(client, &status))
+    if (!read_wait_status(client, &status) || (is_worker && status != 0))
         return CUMP_FATE_FAILED;
     return WIFSIGNALED(status) && WTERMSIG(status) != SIGTERM ? CUMP_FATE_FAILED : CUMP_FATE_CLEAN;
 }

@@ -25,8 +25,9 @@ static int join(struct cump_client *client, struct cump_packet *packet)
                          "use one build of cump in all its processes",
                          CUMP_LAYOUT_VERSION, packet->version);
     if (peer.pid <= 0 || (pid_namespace && packet->values[1] && packet->values[1] != pid_namespace))
-        return CUMP_FAIL(CUMP_DOMAIN, "the domain is in another PID namespace, across which its lock is "
-                                      "unsafe; run all its processes in one container, or share the namespace");
+        return CUMP_FAIL(CUMP_DOMAIN,
+                         "the domain is in another PID namespace, across which its lock is "
+                         "unsafe; run all its processes in one container, or share the namespace");
     if (role > CUMP_ROLE_OBSERVER)
         return CUMP_FAIL(CUMP_INVALID, "the keeper was asked for an unknown role");
 

@@ -55,7 +55,6 @@ class InheritedFd:
 
 def main(fds: list[int], server_fd: int | None = None) -> NoReturn:
     """Become the worker that the launch file describes. One that a server forked dies with that server."""
-    _lifecycle.begin_worker()
     _fds[:] = fds
     sys.exit(_Worker(interpreter.read_launch_file(fds[0])).live(server_fd))
 

@@ -1,0 +1,120 @@
+#include "module.h"
+
+#include <math.h>
+
+#define LONGEST_TIMEOUT 1e9 /* seconds; any longer is for ever */
+
+static bool has_signal_handler_raised(struct cump_wait *wait)
+{
+    struct cump_call *call = (struct cump_call *)wait;
+    PyEval_RestoreThread(call->thread);
+    bool has_raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
+    call->thread = PyEval_SaveThread();
+    return has_raised;
+}
+
+int cump_call_prepare(struct cump_call *call, PyObject *timeout)
+{
+    *call = CUMP_CALL_FOREVER;
+    if (timeout == Py_None)
+        return 0;
+    double seconds = PyFloat_AsDouble(timeout);
+    if (seconds == -1.0 && PyErr_Occurred()) {
+        PyErr_Format(PyExc_TypeError, "timeout must be a number of seconds or None, not %R", timeout);
+        return -1;
+    }
+    if (isnan(seconds)) {
+        PyErr_SetString(PyExc_ValueError, "timeout must not be NaN");
+        return -1;
+    }
+    if (seconds < LONGEST_TIMEOUT)
+        call->wait.deadline = seconds > 0 ? cump_now() + (int64_t)(seconds * CUMP_SECOND) : 0;
+    return 0;
+}
+
+void cump_call_detach(struct cump_call *call)
+{
+    call->wait.is_interrupted = has_signal_handler_raised;
+    call->thread = PyEval_SaveThread();
+}
+
+int cump_call_begin(struct cump_call *call)
+{
+    cump_call_detach(call);
+    if (!CUMP_LOAD(cump_self))
+        return CUMP_FAIL(CUMP_DOMAIN, "this process has joined no domain");
+    int status = cump_member_enter(&call->wait);
+    return status < 0 ? status : cump_janitor_start();
+}
+
+/* Freeing an object can run any code, cump's included, and the caller has yet to read its explanation. */
+static void drop_cookie(void *cookie)
+{
+    char detail[CUMP_DETAIL_BYTES];
+    cump_status_save(detail);
+    Py_DECREF((PyObject *)cookie);
+    cump_status_explain("%s", detail);
+}
+
+void cump_call_end(struct cump_call *call)
+{
+    PyEval_RestoreThread(call->thread);
+    cump_release_take_cookies(drop_cookie);
+}
+
+static PyObject *type_for(struct cump_state *state, int status)
+{
+    switch (status) {
+    case CUMP_TIMED_OUT:
+        return PyExc_TimeoutError;
+    case CUMP_SHUT_DOWN:
+        return state->ShutDown;
+    case CUMP_PRODUCER_DIED:
+        return state->ProducerDied;
+    case CUMP_NO_MEMORY:
+        return state->OutOfMemoryError;
+    case CUMP_DEVICE:
+    case CUMP_UNSUPPORTED:
+        return state->DeviceError;
+    case CUMP_INVALID:
+        return PyExc_ValueError;
+    default:
+        return state->DomainError;
+    }
+}
+
+PyObject *cump_raise(struct cump_state *state, int status, PyObject *on_timeout)
+{
+    if (PyErr_Occurred()) /* a signal handler's */
+        return NULL;
+    const char *detail = cump_status_detail();
+    PyObject *type = status == CUMP_TIMED_OUT && on_timeout ? on_timeout : type_for(state, status);
+    if (!*detail) {
+        PyErr_SetNone(type);
+        return NULL;
+    }
+    PyObject *text = PyUnicode_DecodeUTF8(detail, (Py_ssize_t)strlen(detail), "replace");
+    PyObject *value = text && status == CUMP_SYSTEM ? Py_BuildValue("(iO)", cump_status_errno(), text) : NULL;
+    if (value)
+        PyErr_SetObject(PyExc_OSError, value);
+    else if (text)
+        PyErr_SetObject(type, text);
+    Py_XDECREF(text);
+    Py_XDECREF(value);
+    return NULL;
+}
+
+PyObject *cump_none_or_raise(struct cump_state *state, int status)
+{
+    return status < 0 ? cump_raise(state, status, NULL) : Py_NewRef(Py_None);
+}
+
+int cump_need_sweeper(struct cump_state *state)
+{
+    if (state->has_sweeper)
+        return 0;
+    state->has_sweeper = true;
+    PyObject *result = PyObject_CallNoArgs(state->start_sweeper);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}

@@ -1,0 +1,291 @@
+/* The module's functions on the domain as a whole. */
+#include "module.h"
+
+#include "../core/handle.h"
+#include "../core/report.h"
+#include "../core/supply.h"
+
+/* join(address, keeper_program or None, anchor, nonce, is_observer) */
+static PyObject *join(PyObject *module, PyObject *args)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_join request = {0};
+    unsigned long long nonce = 0;
+    Py_ssize_t unused = 0;
+    int is_observer = 0;
+    if (!PyArg_ParseTuple(args, "sz#iKp", &request.address, &request.keeper_program, &unused, &request.anchor,
+                          &nonce, &is_observer))
+        return NULL;
+    request.nonce = nonce;
+    request.is_observer = is_observer;
+    cump_call_detach(&call);
+    int status = cump_member_join(&request, &call.wait);
+    cump_call_end(&call);
+    return cump_none_or_raise(PyModule_GetState(module), status);
+}
+
+static PyObject *joined(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    if (!CUMP_LOAD(cump_self))
+        Py_RETURN_NONE;
+    return Py_BuildValue("(sK)", cump_member_address(), cump_ledger->nonce);
+}
+
+static PyObject *handle_or_raise(PyObject *module, int status, struct cump_lease *lease)
+{
+    struct cump_state *state = PyModule_GetState(module);
+    return status < 0 ? cump_raise(state, status, NULL) : cump_py_handle_new(state, lease);
+}
+
+/* new_queue(maxsize, max_bytes, flags, name_digest or b"", label, summary) */
+static PyObject *new_queue(PyObject *module, PyObject *args)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_queue_options options = {0};
+    struct cump_lease *lease = NULL;
+    unsigned long long limits[2];
+    const char *digest = NULL;
+    const char *label = NULL;
+    const char *summary = NULL;
+    Py_ssize_t digest_bytes = 0;
+    int status;
+    if (!PyArg_ParseTuple(args, "KKIy#ys", &limits[0], &limits[1], &options.flags, &digest, &digest_bytes,
+                          &label, &summary))
+        return NULL;
+    options.maxsize = limits[0];
+    options.max_bytes = limits[1];
+    options.flags |= digest_bytes > 0 ? CUMP_QUEUE_NAMED : 0;
+    memcpy(options.name_digest, digest, CUMP_MIN((size_t)digest_bytes, sizeof options.name_digest));
+    (void)snprintf(options.label, sizeof options.label, "%s", label);
+    (void)snprintf(options.summary, sizeof options.summary, "%s", summary);
+    CUMP_RUN(&call, status, cump_handle_new_queue(&options, &lease, &call.wait));
+    return handle_or_raise(module, status, lease);
+}
+
+static PyObject *new_flag(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_lease *lease = NULL;
+    int status;
+    CUMP_RUN(&call, status, cump_handle_new_flag(&lease, &call.wait));
+    return handle_or_raise(module, status, lease);
+}
+
+/* redeem_handle(object, ticket) */
+static PyObject *redeem_handle(PyObject *module, PyObject *args)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_lease *lease = NULL;
+    unsigned long long object = 0;
+    unsigned long long ticket = 0;
+    int status;
+    if (!PyArg_ParseTuple(args, "KK", &object, &ticket))
+        return NULL;
+    CUMP_RUN(&call, status, cump_handle_redeem(object, ticket, &lease, &call.wait));
+    return handle_or_raise(module, status, lease);
+}
+
+static PyObject *ask_keeper(PyObject *module, struct cump_packet packet)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    int status;
+    CUMP_RUN(&call, status, cump_member_ask(&packet, -1, NULL, &call.wait));
+    return status < 0 ? cump_raise(PyModule_GetState(module), status, NULL)
+                      : PyLong_FromUnsignedLongLong(packet.values[0]);
+}
+
+static PyObject *new_escort(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    return ask_keeper(module, (struct cump_packet){.code = CUMP_ADD_ESCORT});
+}
+
+/* bind_escort(escort, pid, is_worker) */
+static PyObject *bind_escort(PyObject *module, PyObject *args)
+{
+    unsigned long long escort = 0;
+    unsigned pid = 0;
+    int is_worker = 0;
+    if (!PyArg_ParseTuple(args, "KIp", &escort, &pid, &is_worker))
+        return NULL;
+    return ask_keeper(module,
+                      (struct cump_packet){.code = CUMP_BIND_ESCORT, .values = {escort, pid, is_worker}});
+}
+
+/* announce(pid, has_failed) */
+static PyObject *announce(PyObject *module, PyObject *args)
+{
+    (void)module;
+    int pid = 0;
+    int has_failed = 0;
+    if (!PyArg_ParseTuple(args, "ip", &pid, &has_failed))
+        return NULL;
+    if (CUMP_LOAD(cump_self) && pid > 0)
+        cump_member_announce(pid, has_failed ? CUMP_FATE_FAILED : CUMP_FATE_CLEAN);
+    Py_RETURN_NONE;
+}
+
+static int finish_sending(struct cump_wait *wait)
+{
+    int status = cump_release_await_flights(wait);
+    return status < 0 ? status : cump_loans_bequeath(wait);
+}
+
+/* Makes everything that this process has put independent of it, and later puts too. */
+static PyObject *finish(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    struct cump_state *state = PyModule_GetState(module);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    int status = CUMP_OK;
+    state->is_finishing = true;
+    if (state->has_sweeper) /* else no GPU tensor was ever sent */
+        CUMP_RUN(&call, status, finish_sending(&call.wait));
+    return cump_none_or_raise(state, status);
+}
+
+static PyObject *flush(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    int status;
+    CUMP_RUN(&call, status, cump_release_await_flights(&call.wait));
+    return cump_none_or_raise(PyModule_GetState(module), status);
+}
+
+/* One turn of the thread that lets go of copied sources while the process makes no call. */
+static PyObject *sweep(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    cump_call_detach(&call);
+    cump_release_await_cookies();
+    cump_call_end(&call);
+    Py_RETURN_NONE;
+}
+
+static PyObject *trim(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    int status;
+    CUMP_RUN(&call, status, cump_supply_trim(&call.wait));
+    return cump_none_or_raise(PyModule_GetState(module), status);
+}
+
+static PyObject *describe_arena(const struct cump_report *report, uint32_t i)
+{
+    const struct cump_arena_report *arena = &report->arenas[i];
+    char name[CUMP_DEVICE_NAME_BYTES];
+    cump_memory_name(arena->uuid, name);
+    return Py_BuildValue("(sKKKK)", name, arena->segments, arena->bytes, arena->used_bytes,
+                         arena->used_blocks);
+}
+
+static PyObject *describe_queue(const struct cump_report *report, uint32_t i)
+{
+    const struct cump_queue_report *queue = &report->queues[i];
+    uint32_t flags = queue->options.flags;
+    const char *kind = flags & CUMP_QUEUE_SUBSCRIPTION ? "subscription" : "queue";
+    return Py_BuildValue("(KysKKKKKK)", queue->id, queue->options.label,
+                         flags & CUMP_QUEUE_BROADCAST ? "broadcast" : kind, queue->size, queue->bytes,
+                         queue->options.maxsize, queue->puts, queue->gets, queue->dropped);
+}
+
+static PyObject *describe_member(const struct cump_report *report, uint32_t i)
+{
+    const struct cump_member_report *member = &report->members[i];
+    return Py_BuildValue("(iy#)", member->pid, member->held_bytes,
+                         (Py_ssize_t)(report->arena_count * sizeof *member->held_bytes));
+}
+
+static PyObject *describe_all(const struct cump_report *report, uint32_t count,
+                              PyObject *(*describe)(const struct cump_report *, uint32_t))
+{
+    PyObject *list = PyErr_Occurred() ? NULL : PyList_New(count);
+    for (uint32_t i = 0; list && i < count; i++) {
+        PyObject *row = describe(report, i);
+        if (row)
+            PyList_SET_ITEM(list, i, row);
+        else
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *make_report(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_report report = {0};
+    PyObject *result = NULL;
+    int status;
+    CUMP_RUN(&call, status, cump_report_make(&report, &call.wait));
+    if (status < 0) {
+        cump_raise(PyModule_GetState(module), status, NULL);
+    } else {
+        PyObject *arenas = describe_all(&report, report.arena_count, describe_arena);
+        PyObject *queues = describe_all(&report, report.queue_count, describe_queue);
+        PyObject *members = describe_all(&report, report.member_count, describe_member);
+        result = Py_BuildValue("(iKNNN)", cump_ledger->keeper_pid, report.tickets, arenas, queues, members);
+    }
+    cump_report_free(&report);
+    return result;
+}
+
+static PyObject *limits(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    return Py_BuildValue("{sIsIsIsIsIsIsIsIsI}", "processes", CUMP_MAX_MEMBERS - 1, "queues", CUMP_MAX_QUEUES,
+                         "subscriptions", CUMP_MAX_SUBSCRIPTIONS, "events", CUMP_MAX_FLAGS, "messages",
+                         CUMP_MAX_MESSAGES, "blocks", CUMP_MAX_BLOCKS, "segments", CUMP_MAX_SEGMENTS,
+                         "lent_tensors", CUMP_MAX_LOANS, "gpus", CUMP_MAX_ARENAS - 1);
+}
+
+static PyObject *driver_info(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    struct cump_driver_report driver;
+    int status = cump_gpu_describe_driver(&driver);
+    if (status < 0)
+        return cump_raise(PyModule_GetState(module), status, NULL);
+    PyObject *gpus = PyList_New(driver.gpu_count);
+    for (int ordinal = 0; gpus && ordinal < driver.gpu_count; ordinal++) {
+        struct cump_memory *memory = NULL;
+        char name[CUMP_DEVICE_NAME_BYTES];
+        cump_memory_of_ordinal(ordinal, &memory);
+        cump_memory_name(memory->uuid, name);
+        PyObject *row = Py_BuildValue("{sissss}", "ordinal", ordinal, "uuid", name, "transport",
+                                      cump_gpu_is_direct(memory) ? "device" : "host");
+        if (row)
+            PyList_SET_ITEM(gpus, ordinal, row);
+        else
+            Py_CLEAR(gpus);
+    }
+    return Py_BuildValue("{sisssN}", "version", driver.version, "fence",
+                         driver.has_context_fence ? "context" : "stream", "gpus", gpus);
+}
+
+PyMethodDef cump_domain_functions[] = {
+    {"join", join, METH_VARARGS, NULL},
+    {"joined", joined, METH_NOARGS, NULL},
+    {"new_queue", new_queue, METH_VARARGS, NULL},
+    {"new_flag", new_flag, METH_NOARGS, NULL},
+    {"redeem_handle", redeem_handle, METH_VARARGS, NULL},
+    {"new_escort", new_escort, METH_NOARGS, NULL},
+    {"bind_escort", bind_escort, METH_VARARGS, NULL},
+    {"announce", announce, METH_VARARGS, NULL},
+    {"finish", finish, METH_NOARGS, NULL},
+    {"flush", flush, METH_NOARGS, NULL},
+    {"sweep", sweep, METH_NOARGS, NULL},
+    {"trim", trim, METH_NOARGS, NULL},
+    {"report", make_report, METH_NOARGS, NULL},
+    {"limits", limits, METH_NOARGS, NULL},
+    {"driver_info", driver_info, METH_NOARGS, NULL},
+    {0},
+};

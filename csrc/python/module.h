@@ -1,0 +1,131 @@
+/* What the files of the extension module share. */
+#ifndef CUMP_MODULE_H
+#define CUMP_MODULE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL cump_numpy_api
+#ifndef CUMP_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "../cuda/gpu.h"
+
+/* The Python objects that C needs, each set by name through configure(). */
+#define CUMP_HOOKS(X)   \
+    X(Empty)            \
+    X(Full)             \
+    X(ShutDown)         \
+    X(ProducerDied)     \
+    X(OutOfMemoryError) \
+    X(DeviceError)      \
+    X(DomainError)      \
+    X(encode)           \
+    X(decode)           \
+    X(warn_of_losses)   \
+    X(warn_of_fallback) \
+    X(start_sweeper)    \
+    X(load_torch)       \
+    X(need_torch)       \
+    X(Tensor)           \
+    X(to_dlpack)        \
+    X(from_dlpack)      \
+    X(is_torch_shared)  \
+    X(tensor_checks)
+
+#define CUMP_NAMES(X) X(requires_grad) X(untyped_storage)
+
+#define CUMP_OBJECT_FIELD(name) PyObject *name;
+struct cump_state {
+    CUMP_HOOKS(CUMP_OBJECT_FIELD)
+    CUMP_NAMES(CUMP_OBJECT_FIELD)
+    PyTypeObject *handle_type, *span_type, *packer_type;
+    bool has_sweeper, has_torch_cuda;
+    bool is_finishing; /* the process is exiting, so each put completes before it returns */
+};
+
+static inline struct cump_state *cump_state_of(void *instance)
+{
+    return PyType_GetModuleState(Py_TYPE((PyObject *)instance));
+}
+
+#define CUMP_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+
+/* call.c: a stretch of core work, done without the GIL and open to Ctrl-C. */
+struct cump_call {
+    struct cump_wait wait;
+    PyThreadState *thread;
+};
+
+/* Reads None or a number of seconds. */
+int cump_call_prepare(struct cump_call *call, PyObject *timeout);
+#define CUMP_CALL_FOREVER ((struct cump_call){.wait.deadline = CUMP_FOREVER})
+
+/* Releases the GIL even if it fails. The first is for work that needs no domain. */
+void cump_call_detach(struct cump_call *call);
+int cump_call_begin(struct cump_call *call);
+void cump_call_end(struct cump_call *call);
+
+/* Evaluates `work` between the two. */
+#define CUMP_RUN(call, status, work)      \
+    do {                                  \
+        (status) = cump_call_begin(call); \
+        if ((status) == CUMP_OK)          \
+            (status) = (work);            \
+        cump_call_end(call);              \
+    } while (0)
+
+/* The one place where a status becomes an exception. `on_timeout` may be NULL. Returns NULL. */
+PyObject *cump_raise(struct cump_state *state, int status, PyObject *on_timeout);
+PyObject *cump_none_or_raise(struct cump_state *state, int status);
+
+/* To be called before a cookie is given to the core, so that it comes back while the process idles. */
+int cump_need_sweeper(struct cump_state *state);
+
+/* handle.c: a queue or a flag. */
+struct cump_py_handle {
+    PyObject_HEAD
+    struct cump_lease *lease;
+    PyObject *weak_references;
+};
+extern PyType_Spec cump_handle_spec;
+PyObject *cump_py_handle_new(struct cump_state *state, struct cump_lease *lease); /* takes the lease */
+void cump_py_handle_dealloc(PyObject *self);
+PyObject *cump_py_lease_id(PyObject *self, void *closure);
+PyObject *cump_py_issue_ticket(PyObject *self, PyObject *escort);
+int cump_py_desk(struct cump_state *state, PyObject *object, struct cump_lease **desk);
+
+/* span.c: a run of bytes. In a message, one with a lease goes by reference and one without is copied. */
+struct cump_py_span {
+    struct cump_py_handle handle;
+    PyObject *owner; /* of bytes with no lease */
+    struct cump_memory *memory;
+    char *start;
+    uint64_t bytes;
+    uint64_t offset; /* within the lease's object */
+    void *stream;    /* whose queued work comes before the bytes are read */
+    char is_readonly;
+    char is_movable; /* its framework can have it on either kind of memory */
+};
+extern PyType_Spec cump_span_spec;
+extern PyMethodDef cump_span_functions[];
+/* Retains the lease. */
+struct cump_py_span *cump_py_span_new(struct cump_state *state, struct cump_lease *lease, char *start,
+                                      uint64_t bytes);
+
+/* packer.c, put.c and get.c */
+extern PyType_Spec cump_packer_spec;
+PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count);
+
+/* streams.c */
+int cump_py_current_streams(int ordinal, void *streams[CUMP_MAX_CURRENT_STREAMS]);
+int cump_py_torch_stream(int ordinal, void **stream);
+extern PyMethodDef cump_stream_functions[];
+
+extern PyMethodDef cump_domain_functions[], cump_launch_functions[];
+
+#endif

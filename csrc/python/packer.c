@@ -1,0 +1,437 @@
+#include "packer.h"
+
+#include <structmember.h>
+
+#include "../core/allocator.h"
+#include "dlpack.h"
+
+/* An array or span, as its framework describes it. */
+struct source {
+    enum cump_part_kind kind;
+    uint8_t flags;
+    uint32_t dtype;
+    int dimensions;
+    const int64_t *shape, *strides;
+    struct cump_memory *memory;
+    void *stream;
+    const char *start;
+    uint64_t bytes;
+    PyObject *owner;
+};
+
+void *cump_vector_extend(struct cump_vector *vector, size_t bytes)
+{
+    if (vector->used + bytes > vector->capacity) {
+        size_t capacity = CUMP_MAX(2 * (vector->used + bytes), 256);
+        char *data = PyMem_Realloc(vector->data, capacity);
+        if (!data)
+            return PyErr_NoMemory();
+        vector->data = data;
+        vector->capacity = capacity;
+    }
+    vector->used += bytes;
+    return vector->data + vector->used - bytes;
+}
+
+static int fail(struct cump_packer *packer, int status)
+{
+    struct cump_state *state = cump_state_of(packer);
+    cump_raise(state, status, state->Full);
+    return -1;
+}
+
+static int enrol(struct cump_memory *memory, struct cump_wait *wait)
+{
+    int status = cump_graph_lock(wait);
+    return status < 0 ? status : cump_graph_finish(cump_memory_enrol(memory));
+}
+
+static struct cump_part *add_part(struct cump_packer *packer, const struct source *source,
+                                  struct cump_memory *home)
+{
+    int status = CUMP_OK;
+    if (home != &cump_host_memory && !CUMP_LOAD(home->arena))
+        CUMP_RUN(packer->call, status, enrol(home, &packer->call->wait));
+    if (status < 0 ? fail(packer, status) : PyList_Append(packer->keep, source->owner))
+        return NULL;
+    struct cump_part *part = cump_vector_extend(&packer->parts, cump_part_size(source->dimensions));
+    if (!part)
+        return NULL;
+    *part = (struct cump_part){.kind = source->kind,
+                               .flags = source->flags,
+                               .dimensions = (uint8_t)source->dimensions,
+                               .home = (uint8_t)home->arena,
+                               .dtype = source->dtype,
+                               .twin = packer->head.part_count++,
+                               .bytes = source->bytes};
+    for (int i = 0; i < source->dimensions; i++) {
+        part->geometry[i] = source->shape[i];
+        part->geometry[source->dimensions + i] = source->strides[i];
+    }
+    if (home != &cump_host_memory)
+        packer->gpus |= 1ULL << home->arena;
+    return part;
+}
+
+static int add_copy(struct cump_packer *packer, const struct source *source, uint64_t bytes, uint32_t cargo,
+                    uint64_t offset)
+{
+    struct cump_copy *copy = cump_vector_extend(&packer->copies, sizeof *copy);
+    if (!copy)
+        return -1;
+    *copy = (struct cump_copy){source->memory, source->stream, source->start, bytes, cargo, offset};
+    packer->has_gpu_source |= source->memory != &cump_host_memory;
+    return 0;
+}
+
+/* Where a tensor waits for its reader. One that changes GPU waits on the host, so that neither side needs
+ * a context on the other's. */
+static struct cump_memory *choose_berth(struct cump_packer *packer, const struct source *source,
+                                        struct cump_memory *home)
+{
+    bool changes_gpu = source->memory != &cump_host_memory && source->memory != home;
+    bool is_direct = cump_gpu_is_direct(home);
+    if (!is_direct) {
+        PyObject *result = PyObject_CallOneArg(cump_state_of(packer)->warn_of_fallback,
+                                               cump_gpu_is_forced_through_host() ? Py_True : Py_False);
+        if (!result)
+            return NULL;
+        Py_DECREF(result);
+    }
+    return is_direct && !changes_gpu && !packer->is_staging ? home : &cump_host_memory;
+}
+
+/* Tied weights are distinct objects over the same bytes. Returns 1 if `part` has joined an earlier one. */
+static int join_twin(struct cump_packer *packer, const struct source *source, struct cump_part *part)
+{
+    if (!packer->extents || source->bytes == 0)
+        return 0;
+    const uint64_t identity[] = {(uintptr_t)source->start, source->bytes, part->home,
+                                 part->flags & CUMP_PART_MOVABLE};
+    PyObject *key = PyBytes_FromStringAndSize((const char *)identity, sizeof identity);
+    PyObject *place = key ? PyLong_FromSsize_t((char *)part - packer->parts.data) : NULL;
+    PyObject *first = place ? PyDict_SetDefault(packer->extents, key, place) : NULL;
+    const struct cump_part *twin = first ? (void *)(packer->parts.data + PyLong_AsSsize_t(first)) : NULL;
+    Py_XDECREF(key);
+    Py_XDECREF(place);
+    if (!twin || twin == part)
+        return twin ? 0 : -1;
+    part->slot = twin->slot;
+    part->offset = twin->offset;
+    part->twin = twin->twin;
+    return 1;
+}
+
+static int add_snapshot(struct cump_packer *packer, const struct source *source)
+{
+    struct cump_memory *home =
+        packer->target && source->flags & CUMP_PART_MOVABLE ? packer->target : source->memory;
+    struct cump_memory *berth = choose_berth(packer, source, home);
+    struct cump_part *part = berth ? add_part(packer, source, home) : NULL;
+    int joined = part ? join_twin(packer, source, part) : -1;
+    if (joined != 0)
+        return joined;
+
+    uint32_t slot = 0;
+    while (slot < packer->head.cargo_count && packer->cargo[slot].memory != berth)
+        slot++;
+    if (slot == CUMP_MAX_CARGO)
+        return fail(packer, CUMP_FAIL(CUMP_LIMIT, "one message can use at most %u GPUs", CUMP_MAX_CARGO - 1));
+    if (slot == packer->head.cargo_count)
+        packer->cargo[packer->head.cargo_count++] = (struct cump_cargo){.memory = berth};
+    struct cump_cargo *cargo = &packer->cargo[slot];
+    part->slot = slot;
+    part->offset = cump_align(cargo->bytes, slot == 0 ? CUMP_HOST_ALIGNMENT : CUMP_ALIGNMENT);
+    cargo->bytes = part->offset + CUMP_MAX(source->bytes, 1); /* an empty tensor still needs an address */
+    packer->bytes += source->bytes;
+    packer->is_fragile |= berth != home;
+    return source->bytes > 0 && add_copy(packer, source, source->bytes, slot, part->offset) < 0 ? -1 : 1;
+}
+
+static int add_reference(struct cump_packer *packer, struct source *source, struct cump_lease *lease,
+                         uint64_t offset)
+{
+    if (!lease->object || lease->state != CUMP_LEASE_IN_USE)
+        return fail(packer, CUMP_FAIL(CUMP_DEVICE, "this tensor's memory cannot be shared between processes; "
+                                                   "send a snapshot, with share=False"));
+    bool would_move = packer->target && source->flags & CUMP_PART_MOVABLE && packer->target != source->memory;
+    if (would_move || (packer->is_staging && source->memory != &cump_host_memory))
+        return fail(packer,
+                    CUMP_FAIL(CUMP_DEVICE, "a shared tensor travels by reference, so it cannot change "
+                                           "device; send a snapshot, with share=False or clone()"));
+    source->flags |= CUMP_PART_REFERENCE | (lease->is_shared || !lease->base ? CUMP_PART_WHOLE : 0);
+    struct cump_part *part = add_part(packer, source, source->memory);
+    if (!part)
+        return -1;
+    struct cump_lease **attached = (struct cump_lease **)packer->attachments.data;
+    size_t count = packer->attachments.used / sizeof(struct cump_lease *);
+    part->offset = offset;
+    part->slot = (uint32_t)(count > 0 && attached[count - 1] == lease ? count - 1 : count);
+    if (part->slot == count) {
+        attached =
+            (struct cump_lease **)cump_vector_extend(&packer->attachments, sizeof(struct cump_lease *));
+        if (!attached)
+            return -1;
+        *attached = lease;
+    }
+    packer->bytes += source->bytes;
+    packer->is_fragile |= cump_ref_kind((cump_ref)lease->object) == CUMP_LOAN;
+    return source->memory != &cump_host_memory && add_copy(packer, source, 0, 0, 0) < 0 ? -1 : 1;
+}
+
+static int offer_span(struct cump_packer *packer, struct cump_py_span *span)
+{
+    struct source source = {
+        .kind = CUMP_PART_SPAN,
+        .flags = (span->is_movable ? CUMP_PART_MOVABLE : 0) | (span->is_readonly ? CUMP_PART_READONLY : 0),
+        .memory = span->memory,
+        .stream = span->stream,
+        .start = span->start,
+        .bytes = span->bytes,
+        .owner = (PyObject *)span,
+    };
+    if (span->handle.lease)
+        return add_reference(packer, &source, span->handle.lease, span->offset);
+    return add_snapshot(packer, &source);
+}
+
+/* Whether bytes in cump's own memory are to go by reference, which Python arranges. */
+static bool goes_by_reference(const struct cump_packer *packer, const char *start)
+{
+    struct cump_lease *lease = packer->share == Py_False ? NULL : cump_lease_find(start);
+    bool is_reference = lease && (packer->share == Py_True || cump_lease_is_shared(lease, start));
+    cump_lease_release(lease);
+    return is_reference;
+}
+
+static int offer_array(struct cump_packer *packer, PyArrayObject *array)
+{
+    static_assert(sizeof(npy_intp) == sizeof(int64_t), "NumPy's geometry is read in place");
+    int type = PyArray_TYPE(array);
+    if (!PyTypeNum_ISNUMBER(type) || !PyArray_ISNOTSWAPPED(array) ||
+        PyDataType_METADATA(PyArray_DESCR(array)))
+        return 0;
+    struct source source = {
+        .kind = CUMP_PART_NUMPY,
+        .dtype = (uint32_t)type,
+        .dimensions = PyArray_NDIM(array),
+        .shape = (const int64_t *)PyArray_DIMS(array),
+        .strides = (const int64_t *)PyArray_STRIDES(array),
+        .memory = &cump_host_memory,
+        .start = PyArray_DATA(array),
+        .owner = (PyObject *)array,
+    };
+    int64_t bytes =
+        cump_dense_bytes(source.dimensions, source.shape, source.strides, 1, PyArray_ITEMSIZE(array));
+    if (bytes < 0 || (bytes > 0 && goes_by_reference(packer, source.start)))
+        return 0;
+    source.bytes = (uint64_t)bytes;
+    source.flags = bytes < PyArray_NBYTES(array) ? CUMP_PART_READONLY : 0; /* expanded, as broadcast_to's */
+    return add_snapshot(packer, &source);
+}
+
+/* Consumes a call's result. An error counts as true: Python will meet it again, and say more. */
+static bool is_not_false(PyObject *result)
+{
+    Py_XDECREF(result);
+    if (!result && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    return result != Py_False;
+}
+
+/* DLPack would silently drop these: gradients, attributes, names, and a lazy conjugation or negation. */
+static bool has_more_than_values(struct cump_state *state, PyObject *tensor)
+{
+    PyObject **attributes = _PyObject_GetDictPtr(tensor);
+    if (attributes && *attributes && PyDict_GET_SIZE(*attributes) > 0)
+        return true;
+    if (is_not_false(PyObject_GetAttr(tensor, state->requires_grad)))
+        return true;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(state->tensor_checks); i++)
+        if (is_not_false(PyObject_CallOneArg(PyTuple_GET_ITEM(state->tensor_checks, i), tensor)))
+            return true;
+    return false;
+}
+
+static bool is_shared_by_torch(struct cump_state *state, PyObject *tensor)
+{
+    PyObject *storage = PyObject_CallMethodNoArgs(tensor, state->untyped_storage);
+    bool is_shared = is_not_false(storage ? PyObject_CallOneArg(state->is_torch_shared, storage) : NULL);
+    Py_XDECREF(storage);
+    return is_shared;
+}
+
+static int offer_exported(struct cump_packer *packer, PyObject *tensor, PyObject *capsule)
+{
+    const struct cump_dlpack *exported = PyCapsule_GetPointer(capsule, CUMP_DLPACK_NAME);
+    if (!exported)
+        return -1;
+    bool is_cuda = exported->device_type == CUMP_DLPACK_CUDA;
+    bool is_host = exported->device_type == CUMP_DLPACK_CPU || exported->device_type == CUMP_DLPACK_PINNED;
+    if (!(is_cuda || is_host) || !exported->data || exported->dimensions > CUMP_MAX_DIMENSIONS ||
+        (exported->dimensions > 0 && !exported->strides) || exported->type.bits % 8 ||
+        exported->type.lanes != 1)
+        return 0;
+    struct source source = {
+        .kind = CUMP_PART_TORCH,
+        .flags = CUMP_PART_MOVABLE,
+        .dtype = exported->type.packed,
+        .dimensions = exported->dimensions,
+        .shape = exported->shape,
+        .strides = exported->strides,
+        .start = (const char *)exported->data + exported->byte_offset,
+        .owner = capsule,
+    };
+    int64_t item = exported->type.bits / 8;
+    int64_t bytes = cump_dense_bytes(source.dimensions, source.shape, source.strides, item, item);
+    if (bytes <= 0 || goes_by_reference(packer, source.start) ||
+        (is_host && packer->share == Py_None && is_shared_by_torch(cump_state_of(packer), tensor)) ||
+        (is_cuda && cump_py_torch_stream(exported->device_id, &source.stream) < 0))
+        return PyErr_Occurred() ? -1 : 0;
+    source.bytes = (uint64_t)bytes;
+    int status = cump_memory_of_ordinal(is_cuda ? exported->device_id : CUMP_HOST, &source.memory);
+    return status < 0 ? fail(packer, status) : add_snapshot(packer, &source);
+}
+
+static int offer_tensor(struct cump_packer *packer, PyObject *tensor)
+{
+    struct cump_state *state = cump_state_of(packer);
+    if (packer->share == Py_True || has_more_than_values(state, tensor))
+        return PyErr_Occurred() ? -1 : 0;
+    PyObject *capsule = PyObject_CallOneArg(state->to_dlpack, tensor);
+    if (!capsule) {
+        is_not_false(NULL);
+        return PyErr_Occurred() ? -1 : 0;
+    }
+    int taken = offer_exported(packer, tensor, capsule);
+    Py_DECREF(capsule);
+    return taken;
+}
+
+/* 1 if the object is of a type that may be a part. */
+static int is_candidate(struct cump_state *state, PyObject *object)
+{
+    PyTypeObject *type = Py_TYPE(object);
+    if (!state->Tensor && type->tp_flags & Py_TPFLAGS_HEAPTYPE && strcmp(type->tp_name, "Tensor") == 0) {
+        PyObject *result = PyObject_CallNoArgs(state->load_torch);
+        if (!result)
+            return -1;
+        Py_DECREF(result);
+    }
+    return (PyObject *)type == state->Tensor || type == &PyArray_Type || type == state->span_type ||
+           type == state->handle_type;
+}
+
+int cump_packer_offer(struct cump_packer *packer, PyObject *object)
+{
+    struct cump_state *state = cump_state_of(packer);
+    int candidate = is_candidate(state, object);
+    if (candidate <= 0)
+        return candidate;
+    if (Py_IS_TYPE(object, &PyArray_Type))
+        return offer_array(packer, (PyArrayObject *)object);
+    if (Py_IS_TYPE(object, state->span_type))
+        return offer_span(packer, (struct cump_py_span *)object);
+    if (!Py_IS_TYPE(object, state->handle_type))
+        return offer_tensor(packer, object);
+    struct source source = {.kind = CUMP_PART_HANDLE, .memory = &cump_host_memory, .owner = object};
+    return add_reference(packer, &source, ((struct cump_py_handle *)object)->lease, 0);
+}
+
+/* The pickler asks before it looks in its memo, so an object must get the same answer every time. */
+static PyObject *number_part(struct cump_packer *packer, PyObject *object, PyObject *address)
+{
+    PyObject *number = PyDict_GetItemWithError(packer->numbers, address);
+    if (number || PyErr_Occurred())
+        return Py_XNewRef(number);
+    int taken = cump_packer_offer(packer, object);
+    if (taken < 0)
+        return NULL;
+    number = taken ? PyLong_FromUnsignedLong(packer->head.part_count - 1) : Py_NewRef(Py_None);
+    if (number &&
+        (PyDict_SetItem(packer->numbers, address, number) < 0 || PyList_Append(packer->visited, object) < 0))
+        Py_CLEAR(number);
+    return number;
+}
+
+static PyObject *persistent_id(PyObject *self, PyObject *const *args, size_t count, PyObject *keywords)
+{
+    struct cump_packer *packer = (struct cump_packer *)self;
+    if (PyVectorcall_NARGS(count) != 1 || keywords || !packer->call)
+        return PyErr_Format(PyExc_TypeError, "a Packer takes one object, during its put");
+    int candidate = is_candidate(cump_state_of(self), args[0]);
+    if (candidate <= 0)
+        return candidate < 0 ? NULL : Py_NewRef(Py_None);
+    if (!packer->visited) {
+        Py_XSETREF(packer->numbers, PyDict_New());
+        Py_XSETREF(packer->extents, PyDict_New());
+        packer->visited = packer->numbers && packer->extents ? PyList_New(0) : NULL;
+    }
+    PyObject *address = packer->visited ? PyLong_FromVoidPtr(args[0]) : NULL;
+    PyObject *number = address ? number_part(packer, args[0], address) : NULL;
+    Py_XDECREF(address);
+    return number;
+}
+
+struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *call, PyObject *share)
+{
+    struct cump_packer *packer = (struct cump_packer *)PyType_GenericAlloc(state->packer_type, 0);
+    if (!packer)
+        return NULL;
+    packer->vectorcall = persistent_id;
+    packer->call = call;
+    packer->share = Py_NewRef(share);
+    packer->cargo[packer->head.cargo_count++].memory = &cump_host_memory;
+    packer->keep = PyList_New(0);
+    if (!packer->keep)
+        Py_CLEAR(packer);
+    return packer;
+}
+
+static void dealloc(PyObject *self)
+{
+    struct cump_packer *packer = (struct cump_packer *)self;
+    PyTypeObject *type = Py_TYPE(self);
+    Py_XDECREF(packer->share);
+    Py_XDECREF(packer->keep);
+    Py_XDECREF(packer->numbers);
+    Py_XDECREF(packer->extents);
+    Py_XDECREF(packer->on_sent);
+    Py_XDECREF(packer->visited);
+    PyMem_Free(packer->parts.data);
+    PyMem_Free(packer->copies.data);
+    PyMem_Free(packer->attachments.data);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *when_sent(PyObject *self, PyObject *callback)
+{
+    struct cump_packer *packer = (struct cump_packer *)self;
+    if (!packer->on_sent)
+        packer->on_sent = PyList_New(0);
+    return packer->on_sent && PyList_Append(packer->on_sent, callback) == 0 ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef methods[] = {{"when_sent", when_sent, METH_O, NULL}, {0}};
+
+static PyMemberDef members[] = {
+    {"share", T_OBJECT, offsetof(struct cump_packer, share), 0, NULL},
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(struct cump_packer, vectorcall), READONLY, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, dealloc},
+    {Py_tp_call, PyVectorcall_Call},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {0},
+};
+
+PyType_Spec cump_packer_spec = {
+    .name = "cump._core.Packer",
+    .basicsize = sizeof(struct cump_packer),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = slots,
+};

@@ -1,0 +1,177 @@
+/* Handle.put(obj, timeout, share, device, pickler=None, lane=0, tag=0, desk=None) */
+#include "packer.h"
+
+enum { OBJECT, TIMEOUT, SHARE, DEVICE, PICKLER, LANE, TAG, DESK, ARGUMENTS };
+
+static int add_head_copy(struct cump_packer *packer, const void *from, uint64_t bytes, uint64_t *offset)
+{
+    struct cump_copy *copy = cump_vector_extend(&packer->copies, sizeof *copy);
+    if (!copy)
+        return -1;
+    *copy = (struct cump_copy){.source = &cump_host_memory, .from = from, .bytes = bytes, .offset = *offset};
+    *offset += bytes;
+    return 0;
+}
+
+/* Puts the head, the parts and the pickle's pieces in front of the host tensors. */
+static int lay_out_head(struct cump_packer *packer, PyObject *pieces)
+{
+    Py_ssize_t piece_count = pieces ? PyList_GET_SIZE(pieces) : 0;
+    packer->head.part_bytes = packer->parts.used;
+    for (Py_ssize_t i = 0; i < piece_count; i++) {
+        if (!PyBytes_Check(
+                PyList_GET_ITEM(pieces, i))) { /* a large buffer, which the pickler passes as it is */
+            PyObject *piece = PyBytes_FromObject(PyList_GET_ITEM(pieces, i));
+            if (!piece || PyList_SetItem(pieces, i, piece) < 0)
+                return -1;
+        }
+        packer->head.pickle_bytes += (uint64_t)PyBytes_GET_SIZE(PyList_GET_ITEM(pieces, i));
+    }
+    uint64_t head_size = cump_head_size(&packer->head);
+    struct cump_copy *copies = (struct cump_copy *)packer->copies.data;
+    for (size_t i = 0; i < packer->copies.used / sizeof *copies; i++)
+        copies[i].offset += copies[i].cargo == 0 ? head_size : 0;
+    packer->cargo[0].bytes += head_size;
+    packer->bytes += packer->head.pickle_bytes;
+
+    uint64_t offset = 0;
+    if (add_head_copy(packer, &packer->head, sizeof packer->head, &offset) < 0 ||
+        add_head_copy(packer, packer->parts.data, packer->parts.used, &offset) < 0)
+        return -1;
+    for (Py_ssize_t i = 0; i < piece_count; i++) {
+        PyObject *piece = PyList_GET_ITEM(pieces, i);
+        if (add_head_copy(packer, PyBytes_AS_STRING(piece), (uint64_t)PyBytes_GET_SIZE(piece), &offset) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* `cookie` is cleared if the core has taken it. */
+static int deliver(struct cump_packer *packer, struct cump_parcel *parcel, PyObject **cookie,
+                   bool must_finish)
+{
+    struct cump_wait *wait = &packer->call->wait;
+    int status = cump_send_reserve(parcel, wait);
+    if (status < 0)
+        return status;
+    parcel->flight->cookie = *cookie;
+    *cookie = NULL;
+    status = cump_transfer(parcel, (struct cump_copy *)packer->copies.data,
+                           packer->copies.used / sizeof(struct cump_copy), wait);
+    if (status < 0) {
+        cump_send_abandon(parcel);
+        return status;
+    }
+    status = cump_send_publish(parcel, wait);
+    if (status == CUMP_OK && must_finish && cump_release_await_flights(wait) == CUMP_OK)
+        cump_loans_bequeath(wait);
+    return status;
+}
+
+static int send_packed(struct cump_packer *packer, struct cump_parcel parcel)
+{
+    struct cump_state *state = cump_state_of(packer);
+    if (packer->has_gpu_source && cump_need_sweeper(state) < 0)
+        return CUMP_INTERRUPTED;
+    parcel.cargo = packer->cargo;
+    parcel.cargo_count = packer->head.cargo_count;
+    parcel.attachments = (struct cump_lease **)packer->attachments.data;
+    parcel.attachment_count = (uint32_t)(packer->attachments.used / sizeof(struct cump_lease *));
+    parcel.bytes = packer->bytes;
+    parcel.gpus = packer->gpus;
+    parcel.is_fragile = packer->is_fragile;
+
+    /* A source on a GPU is read later, so it is kept from its allocator until then. */
+    PyObject *cookie = packer->has_gpu_source ? Py_NewRef(packer->keep) : NULL;
+    bool must_finish = state->is_finishing && cookie;
+    int status;
+    CUMP_RUN(packer->call, status, deliver(packer, &parcel, &cookie, must_finish));
+    Py_XDECREF(cookie);
+
+    for (Py_ssize_t i = 0; status == CUMP_OK && packer->on_sent && i < PyList_GET_SIZE(packer->on_sent);
+         i++) {
+        PyObject *result = PyErr_Occurred() ? NULL : PyObject_CallNoArgs(PyList_GET_ITEM(packer->on_sent, i));
+        Py_XDECREF(result);
+    }
+    return status == CUMP_OK && PyErr_Occurred() ? CUMP_INTERRUPTED : status;
+}
+
+static int aim(struct cump_packer *packer, PyObject *device)
+{
+    if (device == Py_None)
+        return CUMP_OK;
+    long ordinal = PyLong_AsLong(device);
+    if (PyErr_Occurred())
+        return CUMP_INTERRUPTED;
+    packer->is_staging = ordinal == CUMP_STAGED;
+    return packer->is_staging ? CUMP_OK : cump_memory_of_ordinal((int)ordinal, &packer->target);
+}
+
+/* Returns a status; CUMP_INTERRUPTED stands for any exception that is set already. */
+static int pack_and_send(struct cump_packer *packer, PyObject *const *args, PyObject *pickler,
+                         const struct cump_parcel *address)
+{
+    int status = aim(packer, args[DEVICE]);
+    if (status < 0)
+        return status;
+    int is_bare = cump_packer_offer(packer, args[OBJECT]);
+    PyObject *pieces = NULL;
+    if (is_bare == 0) {
+        PyObject *arguments[] = {args[OBJECT], (PyObject *)packer, pickler};
+        pieces = PyObject_Vectorcall(cump_state_of(packer)->encode, arguments, 3, NULL);
+        if (pieces && !PyList_CheckExact(pieces))
+            PyErr_SetString(PyExc_TypeError, "encode must return a list");
+    }
+    status = PyErr_Occurred() || lay_out_head(packer, pieces) < 0 ? CUMP_INTERRUPTED
+                                                                  : send_packed(packer, *address);
+    Py_XDECREF(pieces);
+    return status;
+}
+
+/* Tells whoever waits for room how much the message needs. */
+static void raise_full(struct cump_state *state, uint64_t bytes)
+{
+    const char *detail = cump_status_detail();
+    PyObject *error =
+        *detail ? PyObject_CallFunction(state->Full, "s", detail) : PyObject_CallNoArgs(state->Full);
+    PyObject *size = error ? PyLong_FromUnsignedLongLong(bytes) : NULL;
+    if (size && PyObject_SetAttrString(error, "_nbytes", size) == 0)
+        PyErr_SetObject(state->Full, error);
+    Py_XDECREF(size);
+    Py_XDECREF(error);
+}
+
+PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_parcel address = {.queue = ((struct cump_py_handle *)self)->lease};
+    struct cump_call call;
+    if (count != PICKLER && count != ARGUMENTS)
+        return PyErr_Format(PyExc_TypeError, "put takes %d or %d arguments", PICKLER, ARGUMENTS);
+    if (args[SHARE] != Py_None && !PyBool_Check(args[SHARE]))
+        return PyErr_Format(PyExc_TypeError, "share must be True, False or None, not %R", args[SHARE]);
+    if (count == ARGUMENTS) {
+        address.lane = PyLong_AsUnsignedLongLong(args[LANE]);
+        address.tag = PyLong_AsUnsignedLongLong(args[TAG]);
+        if (PyErr_Occurred() || cump_py_desk(state, args[DESK], &address.desk) < 0)
+            return NULL;
+    }
+    if (cump_call_prepare(&call, args[TIMEOUT]) < 0)
+        return NULL;
+
+    /* A GPU that turns out not to export memory is marked so, and the message is packed for the host. */
+    int status = CUMP_UNSUPPORTED;
+    for (uint32_t attempt = 0; attempt < CUMP_MAX_CARGO && status == CUMP_UNSUPPORTED; attempt++) {
+        struct cump_packer *packer = cump_packer_new(state, &call, args[SHARE]);
+        if (!packer)
+            return NULL;
+        status = pack_and_send(packer, args, count == ARGUMENTS ? args[PICKLER] : Py_None, &address);
+        if (status == CUMP_TIMED_OUT && !PyErr_Occurred())
+            raise_full(state, packer->bytes);
+        else if (status < 0 && status != CUMP_UNSUPPORTED)
+            cump_raise(state, status, NULL);
+        packer->call = NULL;
+        Py_DECREF(packer);
+    }
+    return cump_none_or_raise(state, status);
+}

@@ -1,0 +1,106 @@
+"""Which domain this process belongs to.
+
+Importing cump picks an address and exports it, so that a whole process tree meets at one keeper whichever of
+its processes is the first to need it. Nothing starts until then.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+
+from cump import _core
+from cump._errors import DomainError
+
+_VARIABLE = "CUMP_DOMAIN"
+_NAMED = "named-"
+_KEEPER = os.path.join(os.path.dirname(os.path.abspath(_core.__file__)), "cump-keeper")
+
+Identity = tuple[str, int]
+"""A domain's address, and a number that tells it from an earlier domain at that address."""
+
+_address = ""
+
+
+def _use(address: str) -> None:
+    global _address
+    _address = address
+    if os.environ.get(_VARIABLE) != address:
+        os.environ[_VARIABLE] = address
+
+
+def _fresh_address() -> str:
+    return f"{os.getpid()}-{os.urandom(8).hex()}"
+
+
+def _torchrun_address() -> str | None:
+    """The ranks of one torchrun agent are one tree, though the agent itself never imports cump."""
+    if (run := os.environ.get("TORCHELASTIC_RUN_ID")) is None:
+        return None
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    return f"{os.getppid()}-{digest_of(f'{os.geteuid()} {run} {attempt}').hex()[:16]}"
+
+
+def choose_address() -> None:
+    _use(os.environ.get(_VARIABLE) or _torchrun_address() or _fresh_address())
+
+
+def digest_of(name: str) -> bytes:
+    if not isinstance(name, str):
+        raise TypeError(f"a name must be a str, not {type(name).__name__}")
+    return hashlib.sha256(name.encode("utf-8", "surrogatepass")).digest()
+
+
+def address_of(name: str) -> str:
+    return f"{_NAMED}{os.geteuid()}-{digest_of(name).hex()[:40]}"
+
+
+def _join(address: str, *, start: bool, nonce: int = 0, observe: bool = False) -> Identity:
+    first = address.partition("-")[0]
+    anchor = int(first) if first.isdecimal() and len(first) < 10 else 0
+    _core.join(address, os.fsencode(_KEEPER) if start else None, anchor, nonce, observe)
+    joined = _core.joined()
+    assert joined is not None
+    _use(joined[0])
+    return joined
+
+
+def ensure() -> Identity:
+    """Join this process tree's domain, and start it if need be."""
+    if joined := _core.joined():
+        return joined
+    try:
+        return _join(_address, start=True)
+    except DomainError:
+        if _address.startswith((_NAMED, f"{os.getpid()}-")):
+            raise
+        # The address came through sudo, into a container, or from another release: this is a new tree.
+        return _join(_fresh_address(), start=True)
+
+
+def adopt(identity: Identity) -> None:
+    """Join the domain of a handle that is being unpickled."""
+    joined = _core.joined() or _join(identity[0], start=False, nonce=identity[1])
+    if joined != identity:
+        raise DomainError(
+            f"this handle belongs to another domain ({identity[0]}) than this process ({joined[0]}). Import "
+            "cump before starting the processes, or call cump.connect with one name in each of them first"
+        )
+
+
+def observe(address: str) -> None:
+    """Join a running domain without keeping it alive."""
+    _join(address, start=False, observe=True)
+
+
+def connect(name: str) -> None:
+    """Join the domain called `name`, to share named queues with this user's other processes that do.
+
+    Call it before anything else of cump's. Children started afterwards belong to the same domain.
+    """
+    address = address_of(name)
+    if (_core.joined() or _join(address, start=True))[0] != address:
+        raise DomainError(
+            f"can't connect to {name!r}: this process has already joined another domain. Call cump.connect "
+            "before making or receiving any queue, event, pool or shared tensor"
+        )

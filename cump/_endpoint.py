@@ -1,0 +1,249 @@
+"""The two halves of a queue, which Queue, Broadcast and Subscription are made of."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import operator
+import queue
+import time
+from collections.abc import Iterable, Iterator
+from multiprocessing import util
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
+
+from cump import _core, _devices, _domain, _handles
+from cump._errors import OutOfMemoryError, ProducerDied, ShutDown
+from cump._memory import retry_with_room
+
+if TYPE_CHECKING:
+    from cump._pickling import MessagePickling
+
+_E = TypeVar("_E", bound="Endpoint")
+
+_OVERFLOW = {"block": 0, "drop_oldest": _core.DROP_OLDEST}
+_LARGEST_LIMIT = 2**62
+
+
+class _Closed:
+    """Takes the place of a closed handle."""
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ValueError(f"{self._description} is closed")
+
+
+def _rebuild(kind: type[_E], handle: _core.Handle) -> _E:
+    endpoint = kind.__new__(kind)
+    endpoint._attach(handle)
+    return endpoint
+
+
+class Endpoint:
+    _handle: _core.Handle
+    _LOCAL: ClassVar = ("_handle", "_target", "_deferred")  # Attributes that don't travel.
+
+    def _attach(self, handle: _core.Handle) -> None:
+        self._handle = _handles.intern(handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._handle.id  # noqa: B018 (raises if closed)
+        state = {name: value for name, value in vars(self).items() if name not in self._LOCAL}
+        return _rebuild, (type(self), _handles.portable(self._handle)), state or None
+
+    def qsize(self) -> int:
+        """The number of undelivered messages, including any whose GPU copy has yet to run."""
+        return self._handle.read()[0]
+
+    def empty(self) -> bool:
+        return self.qsize() == 0
+
+    def full(self) -> bool:
+        return bool(self._handle.read()[2])
+
+    @property
+    def dropped(self) -> int:
+        """How many messages were evicted by overflow="drop_oldest", or lost with a killed sender."""
+        return self._handle.read()[1]
+
+    def close(self) -> None:
+        """Give up this handle. Other handles, and the messages, are not affected."""
+        self._handle = cast(_core.Handle, _Closed(f"{type(self).__name__} {self!r}"))
+
+    @property
+    def _closed(self) -> bool:
+        return isinstance(self._handle, _Closed)
+
+    def join_thread(self) -> None:
+        """Wait until this process's GPU copies have run. There is no feeder thread, and exiting does this."""
+        _core.flush()
+
+    def cancel_join_thread(self) -> None:
+        """Do nothing: exiting never waits for a reader."""
+
+
+def _count(value: Any, what: str) -> int:
+    try:
+        return min(operator.index(value), _LARGEST_LIMIT)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {value!r}") from None
+
+
+def _presume_producer(writer: Writer) -> None:
+    """A forked child is given a handle without any pickling."""
+    process = multiprocessing.current_process()
+    given = (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values())
+    if not writer._closed and any(argument is writer for argument in given):
+        writer._handle.command(_core.PRESUME_PRODUCER)
+
+
+class Writer(Endpoint):
+    _share: bool | None
+    _place: _devices.Place | None = None
+    _target: int | None = None  # `_place` as this process numbers it, once known.
+
+    def _attach(self, handle: _core.Handle) -> None:
+        super()._attach(handle)
+        util.register_after_fork(self, _presume_producer)
+
+    def _open(
+        self,
+        flags: int,
+        maxsize: int,
+        max_bytes: int | None,
+        overflow: str,
+        device: Any,
+        share: bool | None,
+        name: str | None,
+    ) -> None:
+        maxsize = max(_count(maxsize, "maxsize"), 0)
+        if max_bytes is not None and (max_bytes := _count(max_bytes, "max_bytes")) <= 0:
+            raise ValueError(f"max_bytes must be positive or None, not {max_bytes}")
+        if not isinstance(overflow, str) or overflow not in _OVERFLOW:
+            raise ValueError(f"overflow must be 'block' or 'drop_oldest', not {overflow!r}")
+        if share is not None and not isinstance(share, bool):
+            raise TypeError(f"share must be True, False or None, not {share!r}")
+        digest = b"" if name is None else _domain.digest_of(name)
+        self._share = share
+        self._place = None if device is None else _devices.Place.of(device)
+
+        kind = "Broadcast" if flags & _core.BROADCAST else "Queue"
+        where = self._place and _devices.name(self._place.ordinal)
+        summary = f"{kind}({maxsize=}, {max_bytes=}, {overflow=}, device={where!r}, {share=})"
+        label = (name or "").replace("\0", "?").encode(errors="replace")
+        _domain.ensure()
+        handle = _core.new_queue(maxsize, max_bytes or 0, flags | _OVERFLOW[overflow], digest, label, summary)
+        if handle.summary != summary:
+            raise ValueError(
+                f"the name {name!r} is taken by {handle.summary}, which conflicts with {summary}; "
+                "give the same options in every process"
+            )
+        self._attach(handle)
+
+    def _device(self) -> int | None:
+        if self._target is None and self._place:
+            self._target = self._place.here()
+        return self._target
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None, *, share: Any = ...) -> None:
+        """Send `obj`. Unless they are shared, its tensors are copied as the current stream will leave them."""
+        if share is ...:
+            share = self._share
+        device = self._place and self._device()
+        try:
+            self._handle.put(obj, timeout if block else 0, share, device)
+        except OutOfMemoryError:
+            retry_with_room(self._handle.put, obj, timeout if block else 0, share, device)
+
+    def _put(self, obj: Any, *, pickler: type[MessagePickling]) -> None:
+        # Not repeated when memory is out: pickling for a child hands over tickets and descriptors.
+        self._handle.put(obj, None, self._share, self._device(), pickler, 0, 0, None)
+
+    def put_nowait(self, obj: Any) -> None:
+        self.put(obj, False)
+
+    def put_many(
+        self, objs: Iterable[Any], block: bool = True, timeout: float | None = None, *, share: Any = ...
+    ) -> None:
+        """Put each as a message of its own, within one timeout. An error's `sent` says how many went."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for sent, obj in enumerate(objs):
+            try:
+                self.put(obj, block, None if deadline is None else deadline - time.monotonic(), share=share)
+            except Exception as error:
+                with contextlib.suppress(AttributeError):
+                    vars(error)["sent"] = sent
+                raise
+
+    async def aput(self, obj: Any, *, share: Any = ...) -> None:
+        """As `put`, without blocking the event loop. If cancelled, it has sent nothing."""
+        from cump._aio import until
+
+        while True:
+            try:
+                return self.put(obj, False, share=share)
+            except queue.Full as full:
+                nbytes = getattr(full, "_nbytes", 0)
+            await until(self._handle.await_room, nbytes)
+
+    def shutdown(self) -> None:
+        """Refuse all further puts, in every process. Readers get what is left, and then ShutDown."""
+        self._handle.command(_core.SHUT_DOWN)
+
+
+class Reader(Endpoint):
+    _reports_deaths: ClassVar[bool] = True
+    _deferred: Exception | None = None  # What get_many met after it had messages to return.
+
+    def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
+        """Take the next message. Its tensors are complete, and can be used on any stream."""
+        if self._deferred and (error := vars(self).pop("_deferred", None)):
+            raise error
+        if device is not None:
+            device = _devices.parse(device)
+        try:
+            return self._handle.get(timeout if block else 0, device, self._reports_deaths)
+        except OutOfMemoryError:
+            return retry_with_room(self._handle.get, timeout if block else 0, device, self._reports_deaths)
+
+    def get_nowait(self) -> Any:
+        return self.get(False)
+
+    def get_many(
+        self, max_items: int, block: bool = True, timeout: float | None = None, *, device: Any = None
+    ) -> list[Any]:
+        """Wait for one message as `get` does, and add those that are ready, up to `max_items` in all."""
+        if _count(max_items, "max_items") < 1:
+            raise ValueError(f"max_items must be at least 1, not {max_items}")
+        ordinal = None if device is None else _devices.parse(device)
+        messages = [self.get(block, timeout, device=device)]
+        try:
+            while len(messages) < max_items:
+                messages.append(self._handle.get(0, ordinal, False))
+        except (queue.Empty, ShutDown):
+            pass
+        except Exception as error:
+            self._deferred = error
+        return messages
+
+    async def aget(self, *, device: Any = None) -> Any:
+        """As `get`, without blocking the event loop. If cancelled, it has consumed nothing."""
+        from cump._aio import until
+
+        while True:
+            try:
+                return self.get(False, device=device)
+            except ProducerDied:
+                raise
+            except queue.Empty:
+                pass
+            await until(self._handle.await_message, self._reports_deaths)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield messages until the queue is shut down and empty."""
+        while True:
+            try:
+                yield self.get()
+            except ShutDown:
+                return

@@ -1,0 +1,96 @@
+"""NumPy arrays that the C packer leaves: shared ones, ones with gaps, subclasses and unusual dtypes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cump import _core, _frameworks, _memory
+
+
+def _pointer(array: NDArray[Any]) -> int:
+    return int(np.ndarray.view(array, np.ndarray).ctypes.data)
+
+
+def locate(array: NDArray[Any]) -> _core.Span | None:
+    start, nbytes = _frameworks.extent(_pointer(array), array.shape, array.strides, array.itemsize)
+    return _core.locate(start, nbytes) if nbytes else None
+
+
+def rebuild(
+    kind: type[NDArray[Any]],
+    span: _core.Span,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    offset: int,
+) -> NDArray[Any]:
+    if span.is_shared:
+        _keep_references_in_other_queues()
+    return np.ndarray.__new__(kind, shape, dtype, span, offset, strides)
+
+
+def snapshot(array: NDArray[Any], *, movable: bool) -> tuple[_core.Span, tuple[int, ...]]:
+    """The bytes in view, with no gaps, and their strides."""
+    nbytes = _core.dense_bytes(array.shape, array.strides, array.itemsize)
+    if nbytes < 0:
+        array = np.array(array, order="K", subok=False)
+        nbytes = array.nbytes
+    span = _core.Span(array, _pointer(array), nbytes, _core.HOST)
+    span.movable = movable
+    span.readonly = nbytes < array.nbytes
+    return span, array.strides
+
+
+def _reduce(array: NDArray[Any], share: bool | None) -> Any:
+    kind = type(array)
+    has_own_pickle = kind.__reduce__ is not np.ndarray.__reduce__ or (
+        kind.__reduce_ex__ is not np.ndarray.__reduce_ex__
+    )
+    span = _frameworks.as_reference(locate(array), share)
+    if span is not None and has_own_pickle:
+        raise TypeError(
+            f"a {kind.__name__} pickles itself by copying, so it can't stay in shared memory; "
+            "send its plain ndarray, or a snapshot with share=False"
+        )
+    if span is not None:
+        _keep_references_in_other_queues()
+        span.movable = False
+        span.readonly = not array.flags.writeable
+        return rebuild, (kind, span, array.dtype, array.shape, array.strides, _pointer(array) - span.pointer)
+    if has_own_pickle or array.dtype.hasobject or array.nbytes == 0:
+        return NotImplemented
+    span, strides = snapshot(array, movable=False)
+    return rebuild, (kind, span, array.dtype, array.shape, strides, 0)
+
+
+def _reduce_for_other_queues(array: NDArray[Any]) -> Any:
+    span = locate(array)
+    return _reduce(array, None) if span and span.is_shared else array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+@functools.cache
+def _keep_references_in_other_queues() -> None:
+    """multiprocessing's own pickler would copy a shared array. Until there is one, it is left alone."""
+    ForkingPickler.register(np.ndarray, _reduce_for_other_queues)
+
+
+def empty(shape: tuple[int, ...], dtype_like: Any, device: int) -> NDArray[Any]:
+    dtype = np.dtype(dtype_like)
+    if device != _core.HOST:
+        raise ValueError("a NumPy array can't be on a GPU; give a torch dtype")
+    if dtype.hasobject:
+        raise TypeError(f"an array of dtype {dtype} points to Python objects, so it can't be shared")
+    _keep_references_in_other_queues()
+    return np.ndarray(shape, dtype, _memory.allocate(math.prod(shape) * dtype.itemsize, device))
+
+
+_frameworks.register(
+    _frameworks.Adapter((np.ndarray,), lambda array, packer: _reduce(array, packer.share), locate)
+)

@@ -1,0 +1,87 @@
+"""Looking at the domain's memory, giving it back, and running out of it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from cump import _core, _domain, _frameworks
+from cump._errors import OutOfMemoryError
+
+_T = TypeVar("_T")
+
+_MEMORY_FIELDS = ("device", "segments", "reserved_bytes", "used_bytes", "blocks")
+_QUEUE_FIELDS = ("id", "name", "kind", "size", "bytes", "maxsize", "puts", "gets", "dropped")
+
+
+def stats() -> dict[str, Any]:
+    """Describe the whole domain at one instant: its memory, its queues, and who holds how much."""
+    address, _ = _domain.ensure()
+    keeper_pid, tickets, arenas, queue_rows, members = _core.report()
+    memory = [dict(zip(_MEMORY_FIELDS, row, strict=True)) for row in arenas]
+    queues = [dict(zip(_QUEUE_FIELDS, row, strict=True)) for row in queue_rows]
+    for queue in queues:
+        queue["name"] = queue["name"].decode(errors="ignore") or None
+    held: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for pid, sizes in members:
+        if pid:
+            held[pid].update(
+                {row[0]: size for row, size in zip(arenas, memoryview(sizes).cast("Q"), strict=True)}
+            )
+    return {
+        "domain": address,
+        "keeper_pid": keeper_pid,
+        "blocks": sum(arena["blocks"] for arena in memory),
+        "tickets": tickets,
+        "memory": memory,
+        "queues": queues,
+        "processes": [{"pid": pid, "held_bytes": dict(+sizes)} for pid, sizes in sorted(held.items())],
+    }
+
+
+def empty_cache() -> None:
+    """Give every idle segment of the domain back to the system now, rather than within five seconds."""
+    if _core.joined():
+        _core.trim()
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def _who_holds_what() -> str:
+    picture = stats()
+    queues = [queue for queue in picture["queues"] if queue["kind"] != "broadcast"]
+    holders = sorted(
+        (
+            (size, process["pid"], device)
+            for process in picture["processes"]
+            for device, size in process["held_bytes"].items()
+        ),
+        reverse=True,
+    )
+    held = ", ".join(f"pid {pid} holds {_mib(size)} on {device}" for size, pid, device in holders[:8])
+    return (
+        f"{_mib(sum(queue['bytes'] for queue in queues))} is queued in "
+        f"{sum(queue['size'] for queue in queues)} message(s), and {held or 'no process holds any'}. Bound the "
+        "queues with maxsize or max_bytes, and clone() a received tensor that is kept for long"
+    )
+
+
+def retry_with_room(action: Callable[..., _T], *arguments: Any) -> _T:
+    """Repeat what has just run out of memory, after emptying the frameworks' caches."""
+    _frameworks.empty_caches()
+    try:
+        return action(*arguments)
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"cump is out of memory: {error}. {_who_holds_what()}") from None
+
+
+def allocate(nbytes: int, device: int) -> _core.Span:
+    _domain.ensure()
+    nbytes = min(nbytes, 2**63)
+    try:
+        return _core.allocate(nbytes, device)
+    except OutOfMemoryError:
+        return retry_with_room(_core.allocate, nbytes, device)

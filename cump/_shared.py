@@ -1,0 +1,79 @@
+"""Tensors that travel by reference."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from typing import Any, TypeVar
+
+from cump import _core, _devices, _frameworks
+
+_T = TypeVar("_T")
+
+
+def _adapter_of(tensor: object) -> _frameworks.Adapter:
+    if adapter := _frameworks.adapter_for(type(tensor)):
+        return adapter
+    raise TypeError(f"expected a tensor or an array, not {type(tensor).__name__}")
+
+
+def empty(shape: Any, dtype: Any, device: Any = "cpu") -> Any:
+    """An uninitialised tensor in shared memory: a Tensor for a torch dtype, an ndarray for a NumPy one."""
+    try:
+        sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+    except TypeError:
+        raise TypeError(f"shape must be an integer or a sequence of integers, not {shape!r}") from None
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"shape must not be negative: {shape!r}")
+    ordinal = _devices.parse(device)
+    if type(dtype).__module__ == "torch":
+        _frameworks.load("torch")
+        from cump._frameworks import torch_storage
+
+        return torch_storage.empty(sizes, dtype, ordinal)
+    from cump._frameworks import numpy
+
+    return numpy.empty(sizes, dtype, ordinal)
+
+
+def share_(tensor_or_module: _T) -> _T:
+    """Move a torch tensor, or a module's parameters and buffers, into shared memory in place."""
+    value: Any = tensor_or_module
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, (torch.Tensor, torch.nn.Module)):
+        _frameworks.load("torch")
+        from cump._frameworks import torch_storage
+
+        is_tensor = isinstance(value, torch.Tensor)
+        torch_storage.share([value] if is_tensor else [*value.parameters(), *value.buffers()])
+    elif (adapter := _frameworks.adapter_for(type(value))) and (span := adapter.locate(value)):
+        span.mark_shared()
+    else:
+        raise TypeError(
+            f"share_ can move a torch tensor or module, not a {type(value).__name__}; "
+            "make a shared array with cump.empty, and copy into it"
+        )
+    return tensor_or_module
+
+
+def is_shared(tensor: Any) -> bool:
+    """Whether `tensor` travels by reference when no `share` is given."""
+    span = _adapter_of(tensor).locate(tensor)
+    if span is not None:
+        return span.is_shared
+    return getattr(tensor, "is_cpu", False) and not tensor.is_sparse and bool(tensor.is_shared())
+
+
+def record_stream(tensor: Any, stream: Any) -> None:
+    """Keep a received tensor's memory until the work queued on `stream` at its release has run.
+
+    Only the stream fence needs this: with CUMP_RELEASE_FENCE=stream, or before driver 555.
+    """
+    span = _adapter_of(tensor).locate(tensor)
+    pointer = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(pointer, int):
+        raise TypeError(f"expected a torch or CuPy stream, or a stream's handle, not {stream!r}")
+    if span is not None and span.device != _core.HOST:
+        span.record_stream(_frameworks.keep_stream(stream, pointer))
+    elif getattr(tensor, "is_cuda", False) and hasattr(stream, "cuda_stream"):
+        tensor.record_stream(stream)

@@ -1,0 +1,61 @@
+"""Gives the C extension the Python objects that it calls and raises."""
+
+from __future__ import annotations
+
+import queue
+import warnings
+
+from cump import _core, _domain, _errors, _frameworks, _handles, _lifecycle, _pickling
+
+_has_warned_of_fallback = False
+
+
+def _warn_of_losses(count: int) -> None:
+    warnings.warn(
+        f"cump dropped {count} message(s) whose CUDA tensors were lost: the sender was killed, or its CUDA "
+        "context failed, before they were safe in shared memory",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def _warn_of_fallback(is_forced: bool) -> None:
+    global _has_warned_of_fallback
+    if not _has_warned_of_fallback:
+        _has_warned_of_fallback = True
+        cause = "CUMP_CUDA_TRANSPORT=host" if is_forced else "this platform can't share GPU memory"
+        warnings.warn(
+            f"cump sends CUDA tensors through pinned host memory, which is slower, because {cause}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _need_torch(with_cuda: bool) -> None:
+    _frameworks.load("torch")
+    if with_cuda:
+        from cump._frameworks import torch_storage
+
+        torch_storage.start_cuda()
+
+
+def install() -> None:
+    _core.configure(
+        Empty=queue.Empty,
+        Full=queue.Full,
+        ShutDown=_errors.ShutDown,
+        ProducerDied=_errors.ProducerDied,
+        OutOfMemoryError=_errors.OutOfMemoryError,
+        DeviceError=_errors.DeviceError,
+        DomainError=_errors.DomainError,
+        encode=_pickling.encode,
+        decode=_pickling.decode,
+        warn_of_losses=_warn_of_losses,
+        warn_of_fallback=_warn_of_fallback,
+        start_sweeper=_lifecycle.start_sweeper,
+        load_torch=_frameworks.load_torch_if_imported,
+        need_torch=_need_torch,
+    )
+    _domain.choose_address()
+    _handles.install()
+    _lifecycle.install()

@@ -1,0 +1,68 @@
+"""Builds the extension module and the keeper program. Neither links CUDA or torch."""
+
+import os
+import shutil
+import sys
+from glob import glob
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+KEEPER = "cump-keeper"
+KEEPER_CORE = ["allocator", "graph", "launch", "ledger", "protocol", "queue", "status", "wait"]
+FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+
+
+def cuda_include() -> str:
+    """The folder of a cuda.h from CUDA 12 or later: the Toolkit's, or else that of NVIDIA's wheel."""
+    roots = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda", "/usr"]
+    if nvcc := shutil.which("nvcc"):
+        roots.append(str(Path(nvcc).resolve().parent.parent))
+    roots += [root for entry in sys.path for root in sorted(glob(os.path.join(entry, "nvidia", "cu*")))]
+    for root in filter(None, roots):
+        header = Path(root, "include", "cuda.h")
+        if header.is_file() and b"cuGetProcAddress_v2" in header.read_bytes():
+            return str(header.parent)
+    sys.exit(
+        "cump needs cuda.h from CUDA 12 or later: set CUDA_HOME, or pip install nvidia-cuda-runtime-cu12"
+    )
+
+
+class BuildWithKeeper(build_ext):
+    """Puts the keeper program beside the extension module."""
+
+    def build_extension(self, extension: Extension) -> None:
+        import numpy
+
+        extension.extra_compile_args += ["-isystem", numpy.get_include(), "-isystem", cuda_include()]
+        super().build_extension(extension)
+        objects = self.compiler.compile(
+            sorted(glob("csrc/keeper/*.c")) + [f"csrc/core/{name}.c" for name in KEEPER_CORE],
+            output_dir=os.path.join(self.build_temp, "keeper"),
+            extra_postargs=FLAGS,
+        )
+        self.compiler.link_executable(
+            objects, KEEPER, output_dir=os.path.join(self.build_lib, "cump"), extra_postargs=["-pthread"]
+        )
+
+    def copy_extensions_to_source(self) -> None:
+        super().copy_extensions_to_source()
+        Path("cump", KEEPER).unlink(missing_ok=True)  # A running keeper's file can't be overwritten.
+        shutil.copy2(Path(self.build_lib, "cump", KEEPER), Path("cump", KEEPER))
+
+
+if __name__ == "__main__":
+    setup(
+        cmdclass={"build_ext": BuildWithKeeper},
+        ext_modules=[
+            Extension(
+                "cump._core",
+                sources=sorted(glob("csrc/core/*.c") + glob("csrc/cuda/*.c") + glob("csrc/python/*.c")),
+                depends=sorted(glob("csrc/*/*.h")),
+                extra_compile_args=[*FLAGS],
+                extra_link_args=["-pthread"],
+                libraries=["dl"],
+            )
+        ],
+    )
