@@ -1,0 +1,55 @@
+"""What cump loads, and when."""
+
+import pytest
+
+import cump
+from tests.support.gpu import devices_with_context
+from tests.support.processes import in_fresh_interpreter, run_script
+from tests.transport.common import round_trip
+
+
+def test_passing_host_arrays_loads_no_framework_and_no_driver():
+    run_script("""
+        import sys
+        import numpy as np
+        import cump
+        from tests.support.gpu import driver_is_loaded
+
+        q, broadcast = cump.Queue(device="cpu"), cump.Broadcast()
+        subscription = broadcast.subscribe()
+        q.put({"plain": np.ones(3), "shared": cump.empty(3, np.int8)})
+        broadcast.put(q.get()["plain"])
+        assert subscription.get().sum() == 3
+        cump.stats()
+        cump.empty_cache()
+        assert not {"torch", "cupy", "jax"} & set(sys.modules)
+        assert not driver_is_loaded()
+    """)
+
+
+def test_importing_cump_starts_no_thread_or_process_and_opens_no_descriptor():
+    run_script("""
+        import numpy
+        import psutil
+
+        me = psutil.Process()
+        before = me.num_threads(), me.num_fds(), me.children()
+        import cump
+
+        assert (me.num_threads(), me.num_fds(), me.children()) == before
+    """)
+
+
+@pytest.mark.gpu
+@in_fresh_interpreter
+def test_passing_host_torch_tensors_opens_no_context():
+    import torch
+
+    cump.Queue(device="cuda")
+    got = round_trip([torch.ones(3), cump.share_(torch.ones(3))])
+    assert [tensor.sum() for tensor in got] == [3, 3]
+    del got
+    cump.empty_cache()
+    assert devices_with_context() == []
+    torch.ones(1, device="cuda")
+    assert devices_with_context() == [0], "the probe can't see a context"

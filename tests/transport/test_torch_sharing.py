@@ -1,0 +1,96 @@
+"""cump's shared tensors among torch's own tools, and Hogwild."""
+
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+
+import cump
+from tests.support.processes import PATIENCE
+from tests.support.tensors import finish_work, value_of
+from tests.transport.common import round_trip
+
+torch = pytest.importorskip("torch")
+
+
+def shared_ones(device):
+    return cump.empty(8, torch.float32, device).fill_(1)
+
+
+def test_torchs_pickler_keeps_a_shared_tensor_on_its_block(device):
+    tensor = shared_ones(device)
+    alias = round_trip(tensor)
+    pickled = ForkingPickler.loads(ForkingPickler.dumps(tensor[2:]))
+    tensor += 1
+    assert (value_of(alias), value_of(pickled)) == (2, 2)
+
+
+def test_share_memory_does_not_move_a_shared_tensor_off_its_block(device):
+    tensor = shared_ones(device)
+    model = cump.share_(torch.nn.Linear(2, 2, device=device))
+    alias, weight = round_trip([tensor, model.weight])
+    tensor.share_memory_().add_(1)
+    model.share_memory().weight.data.fill_(3)
+    assert (value_of(alias), value_of(weight.data)) == (2, 3)
+
+
+def test_plain_pickle_and_torch_save_store_the_values(device, tmp_path):
+    tensors = [shared_ones(device), round_trip(torch.ones(8, device=device))]
+    torch.save(tensors, tmp_path / "saved")
+    data = pickle.dumps(tensors)
+    for tensor in tensors:
+        tensor += 1
+    assert [value_of(tensor) for tensor in torch.load(tmp_path / "saved") + pickle.loads(data)] == [1] * 4
+
+
+def add_through_torchs_queue(argument, q):
+    shared, received = q.get()
+    argument += received
+    shared += received
+    finish_work(shared.device.type)
+
+
+def test_shared_and_received_tensors_pass_through_torchs_processes_and_queues(children, device):
+    q = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    argument, shared = shared_ones(device), shared_ones(device)
+    received = round_trip(torch.full((8,), 5.0, device=device))
+    finish_work(device)
+    q.put((shared, received))
+    children.run(add_through_torchs_queue, argument, q)
+    q.close()
+    assert (value_of(argument), value_of(shared)) == (6, 6)
+
+
+TRUE_WEIGHTS = [[1.0, -2.0, 3.0, 0.5]]
+
+
+def train(model, seed):
+    device = model.weight.device
+    torch.manual_seed(seed)
+    truth = torch.tensor(TRUE_WEIGHTS, device=device)
+    for _ in range(200):
+        inputs = torch.randn(32, 4, device=device)
+        model.zero_grad()
+        (model(inputs) - inputs @ truth.T).square().mean().backward()
+        model.weight.data.sub_(model.weight.grad, alpha=0.05)
+    model.steps[seed] = 200
+    finish_work(device.type)
+
+
+@pytest.mark.parametrize("sharing", ["share_ and standard processes", "arguments of cump.Process"])
+def test_hogwild_workers_train_one_model(device, sharing):
+    model = torch.nn.Linear(4, 1, bias=False)
+    model.register_buffer("steps", torch.zeros(2))
+    model.to(device)
+    process_type = cump.Process
+    if sharing.startswith("share_"):
+        cump.share_(model)
+        process_type = torch.multiprocessing.get_context("spawn").Process
+    workers = [process_type(target=train, args=(model, seed), daemon=True) for seed in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(PATIENCE)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert model.steps.tolist() == [200, 200]
+    torch.testing.assert_close(model.weight.data.cpu(), torch.tensor(TRUE_WEIGHTS), atol=0.01, rtol=0)

@@ -1,0 +1,209 @@
+"""Torch tensors of every dtype, layout and type, on the host and the GPU."""
+
+import pytest
+
+import cump
+from tests.support.compare import assert_same
+from tests.support.processes import PATIENCE
+from tests.support.tensors import KIB, MIB, patterned
+from tests.transport.common import round_trip
+
+torch = pytest.importorskip("torch")
+
+DTYPES = sorted(
+    {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    - {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4},
+    key=str,
+)
+
+DENSE_LAYOUTS = {
+    "contiguous": lambda t: t,
+    "transposed": lambda t: t.transpose(0, 3),
+    "channels last": lambda t: t.contiguous(memory_format=torch.channels_last),
+}
+
+LAYOUTS = DENSE_LAYOUTS | {
+    "offset": lambda t: t[1:],
+    "strided": lambda t: t[:, ::2, 1:, ::3],
+    "diagonal": lambda t: t.diagonal(dim1=2, dim2=3),
+    "expanded": lambda t: t[:, :1].expand(7, 2, 3, 4, 5),
+    "overlapping": lambda t: t.unfold(3, 3, 1),
+    "conjugate": lambda t: t.conj(),
+    "strided conjugate": lambda t: t.conj()[..., ::2],
+    "lazily negated": lambda t: t.conj().imag,
+    "empty": lambda t: t[:, :0],
+    "0-d": lambda t: t[1, 2, 3, 4],
+    "20 dimensions": lambda t: t.view((1,) * 16 + t.shape),
+}
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_every_dtype_arrives_exactly(device):
+    for dtype in DTYPES:
+        tensor = patterned((4, 6), dtype, device)
+        for sent in (tensor, tensor.t(), tensor[1:, ::2]):
+            assert_same(round_trip(sent), sent)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_arrives_exactly(device, layout):
+    sent = LAYOUTS[layout](patterned((2, 3, 4, 5), torch.complex64, device))
+    got = round_trip(sent)
+    assert_same(got, sent)
+    if layout in DENSE_LAYOUTS:
+        assert got.stride() == sent.stride()
+
+
+def test_only_the_elements_in_view_are_copied(device, usage):
+    large = torch.zeros(2 * KIB, 2 * KIB, device=device)
+    row, column, expanded = round_trip([large[3], large[:, 5], large[0].expand(MIB, -1)])
+    assert usage.used(device) < 100 * KIB
+    assert (row.shape, column.shape, expanded.stride()) == ((2 * KIB,), (2 * KIB,), (0, 1))
+
+
+def test_a_leaf_keeps_requires_grad_and_can_be_trained(device):
+    got = round_trip(torch.ones(3, device=device, requires_grad=True))
+    assert got.requires_grad and got.is_leaf
+    (got * 2).sum().backward()
+    assert got.grad.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_a_parameter_stays_a_parameter(device, requires_grad):
+    sent = torch.nn.Parameter(torch.ones(3, device=device), requires_grad)
+    assert_same(round_trip(sent), sent)
+
+
+def test_a_non_leaf_that_needs_grad_is_refused_and_the_queue_goes_on(device, usage):
+    q = cump.Queue(1)
+    result = torch.ones(3, device=device, requires_grad=True) * 2
+    with pytest.raises(RuntimeError, match="detach"):
+        q.put([torch.ones(3, device=device), result])
+    usage.wait_until_released()
+    q.put_nowait(result.detach())
+    assert q.get(timeout=PATIENCE).tolist() == [2, 2, 2]
+
+
+def test_a_tensor_made_in_inference_mode_travels(device):
+    with torch.inference_mode():
+        sent = torch.ones(3, device=device)
+    assert round_trip(sent).tolist() == [1, 1, 1]
+
+
+def tied_model(device):
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 9))
+    model[2].weight = model[0].weight
+    return model.to(device).eval()
+
+
+def test_a_module_arrives_working_with_its_weights_still_tied(device):
+    sent = tied_model(device)
+    got = round_trip(sent)
+    assert got[2].weight is got[0].weight
+    assert_same(got.state_dict(), sent.state_dict())
+    tokens = torch.arange(9, device=device)
+    torch.testing.assert_close(got(tokens), sent(tokens))
+
+
+def test_a_state_dict_keeps_tied_weights_tied_and_its_metadata(device):
+    sent = tied_model(device).state_dict()
+    got = round_trip(sent)
+    assert_same(got, sent)
+    assert got["0.weight"].data_ptr() == got["2.weight"].data_ptr()
+    assert got._metadata == sent._metadata
+
+
+def test_different_views_from_one_address_are_not_mistaken_for_each_other(device):
+    square = patterned((4, 4), torch.complex64, device)
+    sent = [square, square.t(), square[0], square[:2], square.conj(), square.view(torch.int64), square.real]
+    assert_same(round_trip(sent), sent)
+
+
+def test_writing_to_one_tensor_of_a_message_leaves_its_neighbours_alone(device):
+    got = round_trip([torch.zeros(size, dtype=torch.uint8, device=device) for size in (3, 1, 257, 5)])
+    for value, tensor in enumerate(got):
+        tensor.fill_(value)
+    assert [set(tensor.tolist()) for tensor in got] == [{0}, {1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("count", [2, 37, 300, 5000])
+def test_many_tensors_of_odd_sizes_and_alignments_arrive_exactly_in_one_block(device, count, usage):
+    source = patterned((4 * MIB,), torch.uint8, device)
+    sizes = [0, 1, 2, 3, 7, 15, 16, 17, 31, 255, 256, 257, 4095, 4097, 65537]
+    sent = [source[start * 13 :][: sizes[(start + 1) % len(sizes)]] for start in range(count - 1)]
+    sent.append(source[5:-2])
+    got = round_trip(sent)
+    assert [len(tensor) for tensor in got] == [len(tensor) for tensor in sent]
+    assert torch.equal(torch.cat(got), torch.cat(sent))
+    assert usage.blocks(device) == 1
+
+
+@pytest.mark.gpu
+def test_one_message_mixes_host_and_gpu_tensors():
+    sent = [patterned((5, 3), torch.float16, device, seed) for seed, device in enumerate(["cuda", "cpu"] * 2)]
+    sent += [sent[1].numpy(), sent[3].pin_memory()]
+    assert_same(round_trip(sent), sent)
+
+
+@pytest.mark.gpu
+def test_a_tensor_beyond_four_gibibytes_arrives_whole():
+    sent = torch.ones(4096 * MIB + 3, dtype=torch.uint8, device="cuda")
+    sent[-3:] = 7
+    got, small = round_trip([sent, sent[-5:]])
+    assert torch.equal(got, sent)
+    assert small.tolist() == [1, 1, 7, 7, 7]
+    del sent
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr"])
+def test_sparse_tensors_keep_their_layout(device, layout):
+    dense = torch.eye(4, device=device) * 3
+    blocksize = (2, 2) if layout == "bsr" else None
+    sent = dense.cpu().to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=blocksize).to(device)
+    got = round_trip(sent)
+    assert (got.layout, got.device) == (sent.layout, sent.device)
+    assert torch.equal(got.cpu().to_dense(), dense.cpu())
+
+
+def test_an_uncoalesced_sparse_tensor_keeps_its_meaning(device):
+    sent = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), device=device, check_invariants=True)
+    assert round_trip(sent).to_dense().tolist() == [0, 5, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_quantized_tensor_keeps_its_scale():
+    sent = torch.quantize_per_tensor(torch.tensor([0.5, 1.0]), 0.5, 3, torch.quint8)
+    assert round_trip(sent).dequantize().tolist() == [0.5, 1.0]
+
+
+def test_a_meta_tensor_travels_without_data():
+    got = round_trip(torch.empty(MIB, MIB, dtype=torch.bfloat16, device="meta"))
+    assert (got.device.type, got.shape, got.dtype) == ("meta", (MIB, MIB), torch.bfloat16)
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+class LabelledParameter(torch.nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, torch.nn.Parameter, Labelled, LabelledParameter])
+def test_a_tensor_keeps_its_class_and_attributes(device, kind):
+    sent = torch.arange(3.0, device=device).as_subclass(kind)
+    sent.label = "cat"
+    got = round_trip(sent)
+    assert_same(got, sent)
+    assert got.label == "cat"
+
+
+def test_the_readers_default_device_does_not_change_what_arrives(device):
+    sent = [torch.ones(3, device=device), torch.ones(0, device=device)]
+    q = cump.Queue()
+    q.put(sent)
+    with torch.device("meta"):
+        got = q.get(timeout=PATIENCE)
+    assert_same(got, sent)
