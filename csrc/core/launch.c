@@ -43,6 +43,25 @@ static int spawn(char *const argv[], char *const env[], posix_spawn_file_actions
     return status;
 }
 
+/* C libraries often leave out close-on-exec, and a child that held their sockets would keep them open. */
+static int close_inheritable(posix_spawn_file_actions_t *actions, const int *keep_fds, size_t keep_count)
+{
+    DIR *open_fds = opendir("/proc/self/fd");
+    if (!open_fds)
+        return errno;
+    int result = 0;
+    for (struct dirent *entry; result == 0 && (entry = readdir(open_fds));) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        bool is_stray = fd > STDERR_FILENO && fcntl(fd, F_GETFD) == 0;
+        for (size_t i = 0; i < keep_count && is_stray; i++)
+            is_stray = keep_fds[i] != fd;
+        if (is_stray)
+            result = posix_spawn_file_actions_addclose(actions, fd);
+    }
+    closedir(open_fds);
+    return result;
+}
+
 int cump_launch(char *const argv[], char *const env[], const int *keep_fds, size_t keep_count)
 {
     /* Copying a descriptor away and back clears close-on-exec in the child alone, on any C library. */
@@ -51,7 +70,7 @@ int cump_launch(char *const argv[], char *const env[], const int *keep_fds, size
         spare = CUMP_MAX(spare, keep_fds[i] + 1);
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
-    int result = 0;
+    int result = close_inheritable(&actions, keep_fds, keep_count);
     for (size_t i = 0; i < keep_count && result == 0; i++) {
         result = posix_spawn_file_actions_adddup2(&actions, keep_fds[i], spare);
         if (result == 0)

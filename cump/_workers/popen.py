@@ -156,7 +156,7 @@ class Popen:
         self.pid = interpreter.start("child", self._passed, worker._cump_settings.environment())
         if lifeline.has_pidfd():
             try:
-                self.sentinel = _open_pidfd(self.pid)
+                self.sentinel = _core.open_pidfd(self.pid)
             except BaseException:
                 os.kill(self.pid, signal.SIGKILL)
                 os.waitpid(self.pid, 0)
@@ -214,12 +214,6 @@ def _preparation(worker: Process) -> dict[str, Any]:
     if logger := util._logger:  # type: ignore[attr-defined]
         data["log_level"] = logger.getEffectiveLevel()
     return data
-
-
-def _open_pidfd(pid: int) -> int:
-    if (fd := _core.open_pidfd(pid)) < 0:
-        raise OSError(f"can't open a descriptor for process {pid}: check the limit on open files (ulimit -n)")
-    return fd
 
 
 def _close_all(fds: list[int]) -> None:

@@ -46,7 +46,9 @@ class _Server:
             self._reply()
         except (EOFError, ConnectionError):
             death = Death(os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]))
-            raise WorkerDied(f"the process that preloads {', '.join(self._modules)} {death}") from None
+            error = WorkerDied(f"the process that preloads {', '.join(self._modules)} {death}")
+            error.exitcode = death.exitcode
+            raise error from None
 
     def fork(self, fds: list[int]) -> int:
         for start in range(0, len(fds), FDS_PER_PACKET):

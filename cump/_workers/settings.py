@@ -13,7 +13,7 @@ from typing import Any
 from cump import _devices
 from cump._workers.info import WorkerInfo, worker_info
 
-HOST = -1
+HOST = _devices.HOST
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 _THREAD_VARIABLES = (
@@ -53,7 +53,7 @@ class Settings:
         return dataclasses.replace(self, device=device)
 
     def info(self) -> WorkerInfo:
-        device = None if self.device is None else "cpu" if self.device == HOST else f"cuda:{self.device}"
+        device = None if self.device is None else _devices.name(self.device)
         return WorkerInfo(self.index, self.count, device)
 
     def environment(self) -> list[bytes]:
