@@ -1,0 +1,33 @@
+"""The command line. Each command is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import cump
+from cump._cli import demo, doctor, top
+from cump._cli.common import CommandError
+
+_COMMANDS = {"demo": demo, "doctor": doctor, "top": top}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m cump", description="Try, check or watch cump.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    args = parser.parse_args(argv)
+    try:
+        return int(_COMMANDS[args.command].run(args))
+    except (CommandError, cump.Error) as error:
+        print(f"cump {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Without this, the flush at exit would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,35 @@
+"""What the commands share: their error, argument types and text layout."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+
+
+class CommandError(Exception):
+    """A failure whose message is all that the user needs."""
+
+
+def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not 0 < value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be a number above 0, not {text}")
+        return value
+
+    return number
+
+
+def size(nbytes: float) -> str:
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while nbytes >= 1024 and len(units) > 1:
+        nbytes /= 1024
+        del units[0]
+    return f"{nbytes:,.1f}".removesuffix(".0") + f" {units[0]}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    """Aligned columns: the first `left` of them to the left, and the rest to the right."""
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    layout = "  ".join(f"{{:{'<' if index < left else '>'}{width}}}" for index, width in enumerate(widths))
+    return "\n".join(layout.format(*line).rstrip() for line in lines)

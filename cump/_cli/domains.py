@@ -1,0 +1,57 @@
+"""This user's running domains, found in /proc without joining any of them."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+_KEEPER = "cump-keeper"
+
+
+@dataclass(frozen=True)
+class Domain:
+    address: str
+    keeper_pid: int
+    members: list[int]
+
+    def is_running(self) -> bool:
+        return self.address in command_of(self.keeper_pid)
+
+
+def _read(pid: int, name: str) -> str:
+    """A file about a process, or nothing if the process has ended or isn't ours to see."""
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def command_of(pid: int) -> str:
+    return " ".join(_read(pid, "cmdline").replace("\0", " ").split())
+
+
+def _own_pids() -> list[int]:
+    pids = []
+    for entry in os.scandir("/proc"):
+        with contextlib.suppress(OSError):
+            if entry.name.isdigit() and entry.stat().st_uid == os.geteuid():
+                pids.append(int(entry.name))
+    return sorted(pids)
+
+
+def _memfds(pid: int) -> set[str]:
+    """The inodes of the memfds that a process has mapped. A domain's members all map its keeper's ledger."""
+    return {line.split()[4] for line in _read(pid, "maps").splitlines() if "/memfd:" in line}
+
+
+def running() -> list[Domain]:
+    pids = _own_pids()
+    keepers = {
+        pid: _read(pid, "cmdline").split("\0") for pid in pids if _read(pid, "comm").strip() == _KEEPER
+    }
+    mapped = {pid: _memfds(pid) for pid in pids} if keepers else {}
+    return [
+        Domain(argv[1], keeper, [pid for pid in pids if pid != keeper and mapped[pid] & mapped[keeper]])
+        for keeper, argv in keepers.items()
+        if len(argv) > 2  # A keeper that has just ended has no arguments left.
+    ]

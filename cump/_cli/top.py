@@ -1,0 +1,148 @@
+"""Watch a running job's queues, their rates, and who holds how much memory."""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import os
+import sys
+import time
+from typing import Any
+
+import cump
+from cump import _domain
+from cump._cli import domains
+from cump._cli.common import CommandError, positive, size, table
+
+_Stats = dict[str, Any]
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", nargs="?", metavar="NAME|PID", help="a name given to cump.connect, or any of a job's pids")
+    add("--json", action="store_true", help="print each view as one line of JSON")
+    add("--interval", type=positive(float), default=1.0, metavar="SECONDS", help="between views (default: 1)")
+    add("--count", type=positive(int), help="views to show (default: 1 with --json, else until the job ends)")
+
+
+def _sample(domain: domains.Domain) -> _Stats | None:
+    """The domain's figures, or None if it has ended."""
+    try:
+        _domain.observe(domain.address)
+        stats = cump.stats()
+    except cump.DomainError:
+        if domain.is_running():
+            raise
+        return None
+    stats["processes"] = [process for process in stats["processes"] if process["pid"] != os.getpid()]
+    return stats | {"time": time.time()} if domain.is_running() else None
+
+
+def _with_rates(now: _Stats, before: _Stats) -> _Stats:
+    earlier = {queue["id"]: queue for queue in before["queues"]}
+    seconds = now["time"] - before["time"]
+    for queue in now["queues"]:
+        for counter in ("puts", "gets"):
+            queue[f"{counter}_per_s"] = (
+                queue[counter] - earlier.get(queue["id"], {}).get(counter, 0)
+            ) / seconds
+    for process in now["processes"]:
+        process["command"] = domains.command_of(process["pid"])
+    return now
+
+
+def _render(stats: _Stats) -> str:
+    def label(device: str) -> str:
+        return device[:12]  # "GPU-" and the first group of the UUID.
+
+    queues = [
+        [
+            queue["name"] or f"#{queue['id']}",
+            queue["kind"],
+            f"{queue['size']}/{queue['maxsize']}" if queue["maxsize"] > 0 else queue["size"],
+            size(queue["bytes"]),
+            *(f"{queue[key]:,.0f}" for key in ("puts_per_s", "gets_per_s", "puts", "gets", "dropped")),
+        ]
+        for queue in stats["queues"]
+    ]
+    memory = [
+        [
+            label(kind["device"]),
+            size(kind["used_bytes"]),
+            size(kind["reserved_bytes"]),
+            kind["blocks"],
+            kind["segments"],
+        ]
+        for kind in stats["memory"]
+    ]
+    devices = [kind["device"] for kind in stats["memory"]]
+    holders = [
+        [
+            process["pid"],
+            process["command"][:50],
+            *(size(process["held_bytes"].get(key, 0)) for key in devices),
+        ]
+        for process in sorted(stats["processes"], key=lambda process: -sum(process["held_bytes"].values()))
+    ]
+    sections = [
+        f"domain {stats['domain']}, keeper {stats['keeper_pid']}, {time.strftime('%H:%M:%S')}",
+        table(["queue", "kind", "size", "bytes", "puts/s", "gets/s", "puts", "gets", "dropped"], queues, 2),
+        table(["memory", "used", "reserved", "blocks", "segments"], memory),
+        table(["pid", "command", *(f"holds {label(device)}" for device in devices)], holders, 2),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _find(target: str, running: list[domains.Domain]) -> domains.Domain:
+    pid = int(target) if target.isdecimal() else None
+    for domain in running:
+        # An unnamed domain's address begins with the pid of its tree's root, which may not be a member.
+        if pid in (domain.keeper_pid, *domain.members) or domain.address.startswith(f"{pid}-"):
+            return domain
+    with_name = _domain.address_of(target)
+    for domain in running:
+        if domain.address in (target, with_name):
+            return domain
+    missing = f"process {pid} is not in a domain" if pid is not None else f"no domain is named {target!r}"
+    raise CommandError(f"{missing} of this user's. `python -m cump top` with no argument finds them.")
+
+
+def _list(running: list[domains.Domain], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"domains": [dataclasses.asdict(domain) for domain in running]}))
+    elif not running:
+        print("None of this user's processes is using cump.")
+    else:
+        rows = [
+            [
+                domain.members[0],
+                domain.address,
+                domains.command_of(domain.members[0])[:50],
+                len(domain.members),
+            ]
+            for domain in running
+        ]
+        print(table(["pid", "domain", "command", "processes"], rows, 3))
+        print("\nChoose one: python -m cump top PID")
+
+
+def run(args: argparse.Namespace) -> int:
+    running = [domain for domain in domains.running() if domain.members]
+    if args.target is None and len(running) != 1:
+        _list(running, args.json)
+        return 0
+    domain = running[0] if args.target is None else _find(args.target, running)
+    count = args.count or (1 if args.json else None)
+    before = _sample(domain)
+    for _ in itertools.islice(itertools.count(), count):
+        if before:
+            time.sleep(args.interval)
+        if not before or not (now := _sample(domain)):
+            print("The job has ended.", file=sys.stderr)
+            break
+        before = _with_rates(now, before)
+        screen = _CLEAR_SCREEN if sys.stdout.isatty() else ""
+        print(json.dumps(now) if args.json else screen + _render(now), flush=True)
+    return 0
