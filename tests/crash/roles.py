@@ -1,0 +1,154 @@
+"""What the soak's workers do until they are killed.
+
+    send --> work --> forward --> results --> read
+    publish --> news (blocking) and latest (drop_oldest, copied to the host) --> subscribe
+
+Each role is a generator that yields after every message.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+import queue
+import random
+
+import cump
+from tests.crash import payloads
+from tests.crash.journal import Event
+
+QUEUE_SIZE = 6
+
+
+class Channels:
+    def __init__(self):
+        self.work = cump.Queue(QUEUE_SIZE)
+        self.results = cump.Queue(QUEUE_SIZE, max_bytes=2**20)
+        self.news = cump.Broadcast(3)
+        self.latest = cump.Broadcast(1, overflow="drop_oldest", device="cpu")
+
+    def close(self):
+        for channel in vars(self).values():
+            channel.close()
+
+
+def get(channel):
+    while True:
+        with contextlib.suppress(cump.ProducerDied):
+            return channel.get()
+
+
+class Worker:
+    def __init__(self, channels, journal, arrays, life, seed, report_fault):
+        self.channels, self.journal, self.arrays, self.life = channels, journal, arrays, life
+        self.random = random.Random(f"{seed} {life}")
+        self.report_fault = report_fault
+        self.kept = collections.deque()
+        self.late_verdict = False
+
+    def make(self, serial, is_shared=False):
+        return payloads.make(self.arrays, self.random, self.life, serial, is_shared)
+
+    def check(self, message):
+        assert not payloads.is_wrong(self.arrays, message), f"wrong values in {message}"
+
+    def accept(self, event, message):
+        """Check a message now, and again as it is dropped, when that check may still be pending on a GPU."""
+        self.journal.note(event, message)
+        assert not self.late_verdict, "a message was overwritten while its reader was using it"
+        self.check(message)
+        self.kept.append(message)
+        if len(self.kept) > 2:
+            self.arrays.stall(self.random)
+            self.late_verdict = payloads.is_wrong(self.arrays, self.kept.popleft())
+
+    def send(self):
+        for serial in itertools.count():
+            is_shared = self.random.random() < 0.3
+            message = self.make(serial, is_shared)
+            self.channels.work.put(message)
+            self.journal.note(Event.SENT, message)
+            if not is_shared:
+                message.tensors[0][...] = -1
+            if self.random.random() < 0.002:
+                cump.empty_cache()
+            yield
+
+    def forward(self):
+        order = Order()
+        while True:
+            message = get(self.channels.work)
+            order.follow(message)
+            self.accept(Event.TAKEN, message)
+            self.channels.results.put(message, share=self.random.random() < 0.7)
+            self.journal.note(Event.FORWARDED, message)
+            yield
+
+    def read(self):
+        while True:
+            self.accept(Event.READ, get(self.channels.results))
+            if isinstance(self.arrays, payloads.HostArrays) and self.random.random() < 0.005:
+                self.bequeath()
+            yield
+
+    def bequeath(self):
+        """Fork a child, which checks what it inherited once its parent has dropped it or died."""
+        dropped, dropping = os.pipe()
+        if (child := os.fork()) == 0:
+            try:
+                os.close(dropping)
+                os.read(dropped, 1)
+                for message in self.kept:
+                    self.check(message)
+            except BaseException:
+                self.report_fault()
+            finally:
+                os._exit(0)
+        self.kept.clear()
+        self.channels.results.qsize()  # Any call returns the holds.
+        os.close(dropping)
+        os.close(dropped)
+        os.waitpid(child, 0)
+
+    def publish(self):
+        for serial in itertools.count():
+            message = self.make(serial)
+            self.channels.news.put(message)
+            self.journal.note(Event.PUBLISHED, message)
+            self.channels.latest.put(message)
+            yield
+
+    def subscribe(self):
+        while True:
+            with self.channels.news.subscribe() as news, self.channels.latest.subscribe() as latest:
+                news_order, latest_order = Order(allows_gaps=False), Order()
+                for _ in range(self.random.randrange(1, 40)):
+                    self.accept(Event.HEARD, news_order.follow(get(news)))
+                    with contextlib.suppress(queue.Empty):
+                        self.accept(Event.HEARD, latest_order.follow(latest.get_nowait()))
+                    yield
+
+    def drain(self):
+        """Read what the killed left behind, and see that they left all the room too."""
+        for channel, event in (self.channels.work, Event.TAKEN), (self.channels.results, Event.READ):
+            while channel.qsize():
+                with contextlib.suppress(queue.Empty):
+                    self.accept(event, channel.get(timeout=0.1))
+            channel.put_many(range(QUEUE_SIZE))
+            assert [channel.get() for _ in range(QUEUE_SIZE)] == list(range(QUEUE_SIZE))
+            yield
+        assert not self.late_verdict
+
+
+class Order:
+    """One reader's check that each sender's messages come first in, first out."""
+
+    def __init__(self, allows_gaps=True):
+        self._allows_gaps = allows_gaps
+        self._last = {}
+
+    def follow(self, message):
+        step = message.serial - self._last.get(message.life, message.serial - 1)
+        assert step == 1 or (step > 1 and self._allows_gaps), f"a step of {step} led to {message[:2]}"
+        self._last[message.life] = message.serial
+        return message

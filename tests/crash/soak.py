@@ -1,0 +1,244 @@
+"""Kill senders and readers at random, and check that nothing is wrong, repeated, stuck or leaked.
+
+    python -m tests.crash.soak --kills 10000
+    python -m tests.crash.soak --kills 200 --device cuda
+
+On a GPU nothing else may use the card meanwhile, because its whole memory is counted.
+"""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import gc
+import itertools
+import mmap
+import os
+import random
+import signal
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import cump
+from tests.crash import payloads
+from tests.crash.journal import Event, Journal, audit
+from tests.crash.roles import Channels, Worker
+from tests.support.processes import run_python, wait_until
+
+ROLES = ["send", "forward", "read", "publish", "subscribe"]
+SURVIVORS = ["send", "read"]  # Never killed, so they meet the consequences of every death.
+PATIENCE = 30  # Seconds without progress that count as a hang.
+TRUCES = 10
+GPU_SLACK = 4 * 2**20  # Bytes. The driver's own use moves a little.
+
+
+@dataclasses.dataclass
+class Seat:
+    """A place that one worker after another fills."""
+
+    index: int
+    role: str
+    is_mortal: bool
+    pid: int = 0
+    quota: int = 0  # Messages that its worker handles before it may be killed.
+
+
+class Soak:
+    def __init__(self, device, seed):
+        self.seed = seed
+        self.random = random.Random(seed)
+        self.is_gpu = device == "cuda"
+        self.arrays = payloads.GpuTensors() if self.is_gpu else payloads.HostArrays()
+        self.channels = Channels()
+        self.journal = Journal()
+        roles = [(role, False) for role in SURVIVORS] + [(role, True) for role in 2 * ROLES]
+        self.seats = [Seat(index, *role) for index, role in enumerate(roles)]
+        self.lives = itertools.count()
+        self.kills = collections.Counter()
+        self.dying = set()
+        # Word 0 says that a worker has found a fault. The others count the messages of each life.
+        self.board = memoryview(mmap.mmap(-1, 8 * 2**22, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS)).cast("Q")
+        self.life_of = {}
+
+    def report_fault(self):
+        self.board[0] = 1
+        os.write(2, f"pid {os.getpid()}: {traceback.format_exc()}".encode())
+
+    def progress(self, seat):
+        return self.board[1 + self.life_of[seat.index]]
+
+    def start(self, seat):
+        life = self.life_of[seat.index] = next(self.lives)
+        # A GPU's workers are killed only at work. On the host some go as they start.
+        seat.quota = self.random.randrange(1, 6) if self.is_gpu else self.random.randrange(12)
+        supervisor = os.getpid()
+        seat.pid = os.fork()
+        if seat.pid:
+            return
+        try:
+            os.nice(5)  # So that the kills keep coming on a machine with few cores.
+            worker = Worker(self.channels, self.journal, self.arrays, life, self.seed, self.report_fault)
+            for _ in getattr(worker, seat.role)():
+                self.board[1 + life] += 1
+                if os.getppid() != supervisor:
+                    break
+        except BaseException:
+            self.report_fault()
+        finally:
+            os._exit(0)
+
+    def kill(self, seat):
+        os.kill(seat.pid, signal.SIGKILL)
+        self.dying.add(seat.pid)
+        self.kills[seat.role] += 1
+        seat.pid = 0
+
+    def reap(self):
+        while self.dying and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+            for seat in self.seats:
+                if seat.pid == pid:
+                    seat.pid = 0
+            is_ours = pid in self.dying and code == -signal.SIGKILL
+            self.dying.discard(pid)
+            assert is_ours, f"worker {pid} ended by itself, with {code}"
+
+    def wait_for(self, condition, what):
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            self.reap()
+            assert not self.board[0], "a worker found a fault"
+            if value := condition():
+                return value
+            assert time.monotonic() < deadline, f"a hang: waited {PATIENCE} s for {what}\n{self.describe()}"
+            time.sleep(0.0005)
+
+    def describe(self):
+        return "\n".join(f"{seat}: {self.progress(seat)} messages" for seat in self.seats if seat.pid)
+
+    def kill_one(self):
+        def ripe():
+            return [seat for seat in self.seats if seat.is_mortal and self.progress(seat) >= seat.quota]
+
+        seat = self.random.choice(self.wait_for(ripe, "any worker to make progress"))
+        time.sleep(self.random.uniform(0, 0.02 if self.is_gpu else 0.001))
+        self.kill(seat)
+        self.start(seat)
+
+    def truce(self):
+        """A later kill could clear a hang before it was seen. Here everyone must go on without one."""
+        goals = [(seat, self.progress(seat) + 3) for seat in self.seats]
+        self.wait_for(lambda: all(self.progress(seat) >= goal for seat, goal in goals), "every worker")
+
+    def kill_all(self):
+        for seat in self.seats:
+            if seat.pid:
+                self.kill(seat)
+        while self.dying:
+            os.waitpid(self.dying.pop(), 0)
+
+    def run(self, kills):
+        gc.freeze()  # Or each worker's collector would copy the pages of everything imported.
+        began = time.monotonic()
+        truces = min(TRUCES, max(kills // 100, 1))
+        try:
+            for seat in self.seats:
+                self.start(seat)
+            for done in range(1, kills + 1):
+                self.kill_one()
+                if done * truces % kills < truces:
+                    self.truce()
+                if done * 10 % kills < 10:
+                    print(f"{done} kills after {time.monotonic() - began:.1f} s", flush=True)
+            self.kill_all()
+            self.drain()
+        finally:
+            self.kill_all()
+
+    def drain(self):
+        self.seats = [last := Seat(0, "drain", False)]
+        self.start(last)
+        self.wait_for(lambda: os.waitpid(last.pid, os.WNOHANG)[0], "the queues to drain")
+        last.pid = 0
+        assert not self.board[0] and self.progress(last) == 2, "the queues could not be drained"
+
+    def audit(self):
+        """A killed reader takes at most one message with it. Only a GPU's can be lost with its sender."""
+        noted = self.journal.close()
+        for name, put, got, reader in (
+            ("work", Event.SENT, Event.TAKEN, "forward"),
+            ("results", Event.FORWARDED, Event.READ, "read"),
+        ):
+            dropped = getattr(self.channels, name).dropped
+            assert self.is_gpu or dropped == 0, f"{dropped} host messages were dropped"
+            missing = audit(noted[put], noted[got], excused=self.kills[reader] + dropped)
+            print(
+                f"{name}: {len(noted[got])} messages checked, none twice; {missing} missing, for "
+                f"{self.kills[reader]} killed readers and {dropped} dropped with a killed sender"
+            )
+        print(f"broadcasts: {len(noted[Event.PUBLISHED])} published, {len(noted[Event.HEARD])} checked")
+        self.channels.close()
+        self.board.release()
+
+
+def keeper_files(keeper):
+    """The kernel's count of the bytes behind each of the keeper's descriptors, by name."""
+    files = collections.defaultdict(list)
+    for link in Path(f"/proc/{keeper}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            files[os.readlink(link).split()[0]].append(link.stat().st_blocks * 512)
+    return files
+
+
+def holdings(keeper):
+    files = keeper_files(keeper)
+    return {
+        "segment bytes": sum(files["/memfd:cump-segment"]),
+        "keeper's descriptors": sum(map(len, files.values())),
+        "blocks": cump.stats()["blocks"],
+    }
+
+
+def shmem_kib():
+    return int(Path("/proc/meminfo").read_text().partition("Shmem:")[2].split()[0])
+
+
+def card_bytes():
+    """Asked in another process, since this one forks and must stay clear of the driver."""
+    return int(run_python("-c", "from tests.support.gpu import *; print(card_used_bytes())").stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "cump dropped|.*fork")
+    is_gpu = options.device == "cuda"
+
+    keeper = cump.stats()["keeper_pid"]
+    before, shmem_before, card_before = holdings(keeper), shmem_kib(), is_gpu and card_bytes()
+    soak = Soak(options.device, options.seed)
+    soak.run(options.kills)
+    print(f"killed: {dict(soak.kills)}")
+    soak.audit()
+    del soak
+
+    try:
+        wait_until(lambda: holdings(keeper) == before, "the keeper to give everything back", PATIENCE)
+        if is_gpu:
+            wait_until(lambda: card_bytes() <= card_before + GPU_SLACK, "the GPU's memory", PATIENCE)
+    finally:
+        print(f"before: {before}\nafter:  {holdings(keeper)}")
+        ledger = sum(keeper_files(keeper)["/memfd:cump-ledger"])
+        print(f"ledger: {ledger // 1024} KiB; the machine's Shmem: {shmem_kib() - shmem_before:+} KiB")
+        if is_gpu:
+            print(f"GPU memory by NVML: {card_before / 2**20:.1f} MiB, then {card_bytes() / 2**20:.1f} MiB")
+    print(f"passed: {options.kills} kills on {options.device}, seed {options.seed}")
+
+
+if __name__ == "__main__":
+    main()
