@@ -20,6 +20,7 @@ def warm_up():
 
 def serve(pipe, links):
     faulthandler.enable()
+    pipe.send("started")
     while order := pipe.recv():
         pipe.send(order[0](links, *order[1:]))
         del order
@@ -44,6 +45,7 @@ class Crew:
             self.pipes.append(ours)
             self.processes.append(process)
         threading.Thread(target=self.end_with_first_death, daemon=True).start()
+        self.finish(size)  # Nothing is timed while a process is still starting.
 
     def end_with_first_death(self):
         """The main thread would wait for ever on a dead process's queue."""
