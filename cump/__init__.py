@@ -25,6 +25,7 @@ from cump._memory import empty_cache, stats
 from cump._queue import Queue
 from cump._shared import empty, is_shared, record_stream, share_
 from cump._workers.info import worker_info
+from cump._workers.pool import Pool
 from cump._workers.process import Process
 from cump._workers.spawn import spawn
 
@@ -37,6 +38,7 @@ __all__ = [
     "Error",
     "Event",
     "OutOfMemoryError",
+    "Pool",
     "Process",
     "ProducerDied",
     "Queue",

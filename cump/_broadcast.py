@@ -36,7 +36,7 @@ class Subscription(Reader, Departing):
     def _pack(self) -> tuple[Any, ...]:
         if self._closed:
             raise ValueError(
-                "this subscription is closed, or was handed to another process; call subscribe() for each reader"
+                "this subscription is closed, or was sent to another process; subscribe() for each reader"
             )
         self._handle.command(_core.HAND_OVER)
         return super().__reduce__()

@@ -147,7 +147,7 @@ class Writer(Endpoint):
         return self._target
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None, *, share: Any = ...) -> None:
-        """Send `obj`. Unless they are shared, its tensors are copied as the current stream will leave them."""
+        """Send `obj`. Its tensors, unless shared, are copied as the current stream will leave them."""
         if share is ...:
             share = self._share
         device = self._place and self._device()

@@ -64,8 +64,8 @@ def _who_holds_what() -> str:
     held = ", ".join(f"pid {pid} holds {_mib(size)} on {device}" for size, pid, device in holders[:8])
     return (
         f"{_mib(sum(queue['bytes'] for queue in queues))} is queued in "
-        f"{sum(queue['size'] for queue in queues)} message(s), and {held or 'no process holds any'}. Bound the "
-        "queues with maxsize or max_bytes, and clone() a received tensor that is kept for long"
+        f"{sum(queue['size'] for queue in queues)} message(s), and {held or 'no process holds any'}. "
+        "Bound the queues with maxsize or max_bytes, and clone() a received tensor that is kept for long"
     )
 
 

@@ -169,6 +169,14 @@ int cump_handle_command(struct cump_lease *lease, enum cump_command command, str
     return cump_graph_finish(status);
 }
 
+int cump_handle_withdraw(struct cump_lease *queue, uint64_t tag, struct cump_wait *wait)
+{
+    int status = cump_release_lock(wait);
+    if (status < 0)
+        return status;
+    return cump_graph_finish(cump_queue_withdraw((cump_ref)queue->object, tag) ? CUMP_OK : CUMP_GONE);
+}
+
 int cump_handle_read(struct cump_lease *lease, struct cump_handle_state *state, struct cump_wait *wait)
 {
     cump_ref ref = (cump_ref)lease->object;

@@ -29,6 +29,9 @@ enum cump_command {
 };
 int cump_handle_command(struct cump_lease *lease, enum cump_command command, struct cump_wait *wait);
 
+/* Takes back a tagged message. CUMP_GONE if a reader has it. */
+int cump_handle_withdraw(struct cump_lease *queue, uint64_t tag, struct cump_wait *wait);
+
 struct cump_handle_state {
     uint64_t size, dropped; /* of a queue */
     bool is_full;

@@ -3,7 +3,8 @@
 #include <errno.h>
 #include <search.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "allocator.h"
 
@@ -165,8 +166,9 @@ void cump_lease_release(struct cump_lease *lease)
         return;
     }
     if (lease->memory && lease->memory->ops->fence) {
-        lease->parked_by = pthread_self();
         lease->state = lease->memory->ops->fence(lease) ? CUMP_LEASE_FENCED : CUMP_LEASE_PARKED;
+        if (lease->state == CUMP_LEASE_PARKED)
+            lease->parked_by = (pid_t)syscall(SYS_gettid);
     }
     cump_release_begin(lease);
 }

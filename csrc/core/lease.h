@@ -48,7 +48,7 @@ struct cump_lease {
     void **streams; /* that the stream fence must cover */
     void **events;
     uint32_t stream_count, event_count;
-    pthread_t parked_by;
+    pid_t parked_by;                          /* a thread */
     void (*finish)(struct cump_lease *lease); /* optional: runs once the memory is out of use */
     void *backing;                            /* for `finish` */
 

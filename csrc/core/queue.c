@@ -400,3 +400,19 @@ int cump_queue_put_back(cump_ref queue, cump_ref message)
     CUMP_SET(CUMP_QUEUE_AT(queue)->gets, CUMP_QUEUE_AT(queue)->gets - 1);
     return CUMP_OK;
 }
+
+/* From both ends, since tasks are cancelled in either order. */
+bool cump_queue_withdraw(cump_ref queue, uint64_t tag)
+{
+    cump_ref front = cump_object_at(queue)->first_hold;
+    cump_ref back = cump_object_at(queue)->last_hold;
+    for (uint64_t left = (CUMP_QUEUE_AT(queue)->count + 1) / 2; left > 0; left--) {
+        if (message_of(front)->tag == tag || message_of(back)->tag == tag) {
+            remove_entry(message_of(front)->tag == tag ? front : back);
+            return true;
+        }
+        front = CUMP_HOLD_AT(front)->record.next;
+        back = CUMP_HOLD_AT(back)->previous;
+    }
+    return false;
+}

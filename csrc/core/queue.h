@@ -49,6 +49,9 @@ cump_ref cump_queue_first_ready(cump_ref queue, uint64_t lane, bool *is_pending)
 void cump_queue_deliver(cump_ref entry);
 int cump_queue_put_back(cump_ref queue, cump_ref message);
 
+/* Removes the message with this tag, if no reader has taken it. */
+bool cump_queue_withdraw(cump_ref queue, uint64_t tag);
+
 /* Counts a message that will never be read. */
 void cump_queue_count_loss(cump_ref queue);
 

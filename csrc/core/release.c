@@ -1,5 +1,8 @@
 #include "lease.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include "queue.h"
 
 #define BUSY_TICK (1 * CUMP_MS)
@@ -49,7 +52,7 @@ static struct cump_lease *take_all(struct cump_lease **stack)
 static void count(const struct cump_lease *lease, int step)
 {
     CUMP_ADD(release.counts[lease->state], step);
-    if (lease->state == CUMP_LEASE_FENCED && lease->mapping)
+    if (lease->state == CUMP_LEASE_FENCED && cump_ref_kind((cump_ref)lease->object) != CUMP_LOAN)
         CUMP_ADD(CUMP_MEMBER_AT(cump_self)->fencing_bytes, step * lease->size);
 }
 
@@ -86,13 +89,19 @@ static void enqueue(struct cump_lease *lease)
 
 enum caller { QUICK_CALL, THOROUGH_CALL, JANITOR };
 
+/* Only the thread that met the capture can tell that it is over, unless that thread has ended. The janitor
+ * never tries, because it could not know of a capture that has begun since. */
+static bool may_unpark(const struct cump_lease *lease, enum caller caller)
+{
+    return caller != JANITOR && (lease->parked_by == syscall(SYS_gettid) ||
+                                 syscall(SYS_tgkill, getpid(), lease->parked_by, 0) < 0);
+}
+
 static bool has_waited(struct cump_lease *lease, enum caller caller)
 {
     switch (lease->state) {
     case CUMP_LEASE_PARKED:
-        /* Only the thread that met the capture can tell that it is over. */
-        return caller != JANITOR && pthread_equal(lease->parked_by, pthread_self()) &&
-               lease->memory->ops->fence(lease);
+        return may_unpark(lease, caller) && lease->memory->ops->fence(lease);
     case CUMP_LEASE_FENCED:
         return lease->memory->ops->has_passed_fence(lease);
     case CUMP_LEASE_IN_FLIGHT:

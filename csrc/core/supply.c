@@ -65,8 +65,7 @@ int cump_supply_trim(struct cump_wait *wait)
     return CUMP_OK;
 }
 
-/* What is tried before a request is refused: let readers' fences pass, then give back idle segments. */
-static int make_room(struct cump_wait *wait)
+int cump_supply_make_room(struct cump_wait *wait)
 {
     int64_t give_up =
         CUMP_MIN(cump_now() + TRIM_PATIENCE, CUMP_MAX(wait->deadline, cump_now() + FENCE_PATIENCE));
@@ -108,7 +107,7 @@ static int pursue(struct demand *demand, struct cump_wait *wait)
     if (status == CUMP_NO_MEMORY && !demand->has_made_room) {
         demand->has_made_room = true;
         demand->segment = 0;
-        return make_room(wait);
+        return cump_supply_make_room(wait);
     }
     return status;
 }

@@ -19,4 +19,7 @@ int cump_supply_foreign(int fd, uint64_t size, struct cump_lease **lease, struct
 /* Returns every idle segment of the domain to the system. */
 int cump_supply_trim(struct cump_wait *wait);
 
+/* What is tried before a request is refused: let readers' fences pass, then give back idle segments. */
+int cump_supply_make_room(struct cump_wait *wait);
+
 #endif

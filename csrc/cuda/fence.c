@@ -86,9 +86,10 @@ bool cump_fence_set(struct cump_lease *lease)
     bool is_capturing = false;
     for (int i = 0; i < count; i++)
         is_capturing |= cump_stream_is_capturing(streams[i]);
+    /* Twice, so that a passing failure does not park the lease with a thread that may never call again. */
     bool is_set = !is_capturing &&
                   (cump_cu.record_context_event || add_streams(lease, streams, count) == 0) &&
-                  record_events(gpu, lease);
+                  (record_events(gpu, lease) || record_events(gpu, lease));
     cump_scope_leave(&scope);
     return is_set || (!is_capturing && cump_gpu_is_broken(lease->memory));
 }

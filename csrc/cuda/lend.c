@@ -131,7 +131,13 @@ int cump_memory_supply(struct cump_memory *memory, uint64_t bytes, struct cump_l
     if (status < 0)
         return status;
     status = cump_gpu_is_direct(memory) ? cump_supply_lease(memory, bytes, lease, wait) : CUMP_UNSUPPORTED;
-    return status == CUMP_UNSUPPORTED ? supply_private(cump_gpu_of(memory), bytes, lease, wait) : status;
+    if (status != CUMP_UNSUPPORTED)
+        return status;
+    status = supply_private(cump_gpu_of(memory), bytes, lease, wait);
+    if (status != CUMP_NO_MEMORY)
+        return status;
+    status = cump_supply_make_room(wait);
+    return status < 0 ? status : supply_private(cump_gpu_of(memory), bytes, lease, wait);
 }
 
 static int draft_terms(struct cump_gpu *gpu, const char *start, uint64_t bytes, struct cump_loan_terms *terms)

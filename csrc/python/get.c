@@ -2,6 +2,7 @@
  * Handle.get(timeout, device, reports_deaths, lane, desk) -> (tag, the message or None, an error or None)
  *
  * The second form is a pool's: a message that cannot be had is consumed, and its failure goes with its tag.
+ * One that was lost with its sender's GPU work gives None for both.
  */
 #include "module.h"
 
@@ -159,11 +160,8 @@ static int receive(struct arrival *arrival, struct cump_wait *wait)
     struct cump_receipt *receipt = &arrival->receipt;
     for (;;) {
         int status = cump_receive(receipt, wait);
-        if (status < 0 || receipt->losses)
+        if (status < 0 || receipt->slot_count == 0)
             return status;
-        if (receipt->slot_count == 0)
-            return CUMP_FAIL(CUMP_DEVICE, "the message was lost: its sender died, or its CUDA context was "
-                                          "ruined, before its GPU had copied the tensors");
         status = place_parts(arrival, wait);
         if (status == CUMP_OK || receipt->is_final || !receipt->message)
             return status;
@@ -237,6 +235,8 @@ static PyObject *build_part(struct cump_state *state, const struct arrival *arri
 static PyObject *build(struct cump_state *state, const struct arrival *arrival)
 {
     const struct cump_head *head = arrival->head;
+    if (arrival->receipt.slot_count == 0)
+        Py_RETURN_NONE;
     if (head->pickle_bytes == 0)
         return build_part(state, arrival, &arrival->parts[0]);
     char *start = (char *)(head + 1) + head->part_bytes;

@@ -129,6 +129,17 @@ static PyObject *await_room(PyObject *self, PyObject *args)
     return false_if_timed_out(self, status);
 }
 
+static PyObject *withdraw(PyObject *self, PyObject *argument)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    uint64_t tag = PyLong_AsUnsignedLongLong(argument);
+    int status;
+    if (PyErr_Occurred())
+        return NULL;
+    CUMP_RUN(&call, status, cump_handle_withdraw(lease_of(self), tag, &call.wait));
+    return status == CUMP_GONE ? Py_NewRef(Py_False) : false_if_timed_out(self, status);
+}
+
 static PyObject *subscribe(PyObject *self, PyObject *unused)
 {
     (void)unused;
@@ -155,6 +166,7 @@ static PyMethodDef methods[] = {
     {"wait", wait_until_done, METH_O, NULL},
     {"await_message", await_message, METH_VARARGS, NULL},
     {"await_room", await_room, METH_VARARGS, NULL},
+    {"withdraw", withdraw, METH_O, NULL},
     {"subscribe", subscribe, METH_NOARGS, NULL},
     {"issue_ticket", cump_py_issue_ticket, METH_O, NULL},
     {0},

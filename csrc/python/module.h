@@ -34,9 +34,10 @@
     X(to_dlpack)        \
     X(from_dlpack)      \
     X(is_torch_shared)  \
+    X(exact_dtypes)     \
     X(tensor_checks)
 
-#define CUMP_NAMES(X) X(requires_grad) X(untyped_storage)
+#define CUMP_NAMES(X) X(dtype) X(requires_grad) X(untyped_storage)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {

@@ -239,13 +239,19 @@ static bool is_not_false(PyObject *result)
     return result != Py_False;
 }
 
-/* DLPack would silently drop these: gradients, attributes, names, and a lazy conjugation or negation. */
+/* DLPack would silently drop these: gradients, attributes, names, a lazy conjugation or negation, and
+ * the dtypes that it exports as others. */
 static bool has_more_than_values(struct cump_state *state, PyObject *tensor)
 {
     PyObject **attributes = _PyObject_GetDictPtr(tensor);
     if (attributes && *attributes && PyDict_GET_SIZE(*attributes) > 0)
         return true;
     if (is_not_false(PyObject_GetAttr(tensor, state->requires_grad)))
+        return true;
+    PyObject *dtype = PyObject_GetAttr(tensor, state->dtype);
+    int is_exact = dtype ? PySet_Contains(state->exact_dtypes, dtype) : -1;
+    Py_XDECREF(dtype);
+    if (is_exact != 1)
         return true;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(state->tensor_checks); i++)
         if (is_not_false(PyObject_CallOneArg(PyTuple_GET_ITEM(state->tensor_checks, i), tensor)))

@@ -1,4 +1,4 @@
-"""torch tensors that the C packer leaves. Each is peeled, one property at a time, down to a plain strided one."""
+"""torch tensors that the C packer leaves. Each is peeled, a property at a time, down to a plain one."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _torch: Any = torch  # For its private and untyped parts.
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED_BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
 _STANDARD_PICKLES = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+_DLPACK_DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
+_COPYABLE_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _HAS_NAMES = hasattr(torch.Tensor, "has_names")
 
 
@@ -80,7 +82,7 @@ def _reduce_snapshot(tensor: torch.Tensor) -> Any:
     item = tensor.element_size()
     nbytes = _core.dense_bytes(tuple(tensor.shape), tuple(stride * item for stride in tensor.stride()), item)
     if nbytes < 0:
-        tensor = tensor.clone(memory_format=torch.preserve_format)
+        tensor = tensor.view(_COPYABLE_OF_SIZE[item]).clone().view(tensor.dtype)
         nbytes = tensor.nbytes
     if nbytes and not tensor.data_ptr():
         raise ValueError("this tensor has a shape but no memory: its storage was freed")
@@ -163,6 +165,7 @@ def _install() -> None:
         from_dlpack=_torch._C._from_dlpack,
         is_torch_shared=torch_storage.is_shared_by_torch,
         tensor_checks=(base.is_conj, base.is_neg, *([base.has_names] if _HAS_NAMES else [])),
+        exact_dtypes=frozenset(getattr(torch, name) for name in _DLPACK_DTYPES.split()),
         Tensor=torch.Tensor,
     )
     for kind in (torch.Tensor, torch.nn.Parameter):

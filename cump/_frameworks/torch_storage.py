@@ -146,9 +146,7 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
     groups: dict[int, tuple[Storage, list[torch.Tensor]]] = {}
     for tensor in tensors:
         if not is_strided(tensor):
-            raise TypeError(
-                f"only dense CPU and CUDA tensors can be moved to shared memory, not {tensor.type()}"
-            )
+            raise TypeError(f"only dense CPU and CUDA tensors can be shared, not {tensor.type()}")
         storage: Storage = tensor.untyped_storage()
         groups.setdefault(storage._cdata, (storage, []))[1].append(tensor)
 
@@ -160,7 +158,7 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
             movable[_device_of(storage)].append((storage, users))
         elif storage.is_cuda:
             raise DeviceError(
-                f"torch {torch.__version__} can't move a CUDA tensor that has other views, such as a state_dict "
+                f"torch {torch.__version__} can't move a CUDA tensor with other views, such as a state_dict "
                 "or a graph's saved tensors. Share it before making those, or lend it with share=True"
             )
         else:

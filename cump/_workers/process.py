@@ -92,6 +92,11 @@ class SupervisedProcess(Process):
         super().__init__(target=target, name=name, args=args, daemon=daemon)
         self._cump_settings = placement
 
+    def release(self) -> None:
+        """Free an ended worker's descriptors. Unlike `close`, this leaves its pid and exit code readable."""
+        assert self._popen is not None
+        self._popen.close()
+
     def death(self) -> Death:
         """Wait for the worker's end, and describe it."""
         self.join()
