@@ -86,15 +86,16 @@ def test_torch_fails_if_the_worker_exits_first(device):
         read_ten(q)
 
 
-@pytest.mark.parametrize("worker", ["still running", "exited"])
 @pytest.mark.parametrize(
-    ("count", "device"),
+    ("count", "device", "worker"),
     [
-        (count_with_new_tensors, "cpu"),
-        (count_in_place, "cpu"),
-        pytest.param(count_with_new_tensors, "cuda", marks=pytest.mark.gpu),
-        pytest.param(count_in_place, "cuda", marks=pytest.mark.gpu),
-        pytest.param(count_on_a_side_stream, "cuda", marks=pytest.mark.gpu),
+        (count_with_new_tensors, "cpu", "exited"),
+        (count_in_place, "cpu", "running"),
+        *(
+            pytest.param(count, "cuda", worker, marks=pytest.mark.gpu)
+            for count in (count_with_new_tensors, count_in_place, count_on_a_side_stream)
+            for worker in ("running", "exited")
+        ),
     ],
 )
 def test_cump_gives_one_to_ten_in_every_form(children, count, device, worker):

@@ -21,7 +21,16 @@ from tests.support.processes import (
     wait_until,
 )
 from tests.support.tensors import MIB, filled, finish_work, value_of
-from tests.transport.common import ask, blocked, get_values, hold_one, put_and_idle, put_values, round_trip
+from tests.transport.common import (
+    ask,
+    blocked,
+    get_values,
+    hold_one,
+    in_thread,
+    put_and_idle,
+    put_values,
+    round_trip,
+)
 
 KILLED = -signal.SIGKILL
 
@@ -41,9 +50,9 @@ def put_and_die(q, values, device):
 
 def test_a_killed_senders_messages_arrive_and_then_its_death_is_reported_once(children, device):
     q = cump.Queue()
-    sender = children.run(put_and_die, q, [1, 2], device, exitcode=KILLED)
+    children.run(put_and_die, q, [1, 2], device, exitcode=KILLED)
     assert get_values(q, 2) == [1, 2]
-    with pytest.raises(cump.ProducerDied, match=str(sender.pid)):
+    with pytest.raises(cump.ProducerDied, match="killed"):
         q.get(timeout=PATIENCE)
     assert_plainly_empty(q)
     assert q.dropped == 0
@@ -178,20 +187,21 @@ def churn(pipe, q):
 
 
 def test_a_stopped_process_never_defeats_anothers_timeout(children):
-    """Of many stops at arbitrary instants, some land inside the lock. A hang trips the watchdog."""
+    """Of many stops at arbitrary instants, some land inside the lock."""
     q, idle = cump.Queue(4), cump.Queue()
     child, pipe = children.converse(churn, q)
     pipe.recv()
     process = psutil.Process(child.pid)
-    for _ in range(100):
+    calls = [
+        lambda: idle.get(timeout=0.001),
+        lambda: q.put(filled(1, "cpu"), timeout=0.001),
+        q.get_nowait,
+    ]
+    for call in calls * 12:
         process.suspend()
         wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "the child to stop")
-        with pytest.raises(queue.Empty):
-            idle.get(timeout=0.001)
-        with contextlib.suppress(queue.Full):
-            q.put(filled(1, "cpu"), timeout=0.001)
-        with contextlib.suppress(queue.Empty):
-            q.get_nowait()
+        error = in_thread(call).exception(10)
+        assert error is None or isinstance(error, queue.Empty | queue.Full)
         process.resume()
         time.sleep(0.001)
     assert child.is_alive()

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.gpu
 def send_each_way(q):
     put_values(q, [1], "cuda", 32 * MIB)
     q.put([filled(2, "cuda", 32 * MIB)[::2], filled(2, "cuda"), cump.share_(filled(2, "cuda"))])
+    q.put(filled(3, "cuda"), share=True)
 
 
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
@@ -26,6 +27,7 @@ def test_a_sender_may_use_any_of_torchs_allocators(children, setting):
     children.run(send_each_way, q, env={"PYTORCH_CUDA_ALLOC_CONF": setting})
     assert get_values(q, 1) == [1]
     assert [value_of(tensor) for tensor in q.get(timeout=PATIENCE)] == [2, 2, 2]
+    assert get_values(q, 1) == [3]
 
 
 def test_a_sender_forced_through_the_host_reaches_an_ordinary_readers_gpu(children, usage):

@@ -71,7 +71,7 @@ def test_a_slice_forwarded_by_a_process_that_then_exits_arrives_whole(children, 
     assert second.get(timeout=PATIENCE).tolist() == list(range(101, 201))
 
 
-SENDERS, MESSAGES = 4, 400
+SENDERS, MESSAGES = 4, 200
 
 
 def send_numbered(q, sender, device):

@@ -133,7 +133,7 @@ def test_share_refuses_an_array_that_it_cannot_move():
 
 
 def test_share_keeps_the_tensors_identity_values_and_layout(torch, device):
-    tensor = torch.arange(6.0, device=device).view(2, 3).t().requires_grad_()
+    tensor = torch.arange(6.0, device=device).view(2, 3).t().clone().requires_grad_()
     assert cump.share_(tensor) is tensor
     assert (tensor.tolist(), tensor.stride(), tensor.requires_grad) == (
         [[0, 3], [1, 4], [2, 5]],

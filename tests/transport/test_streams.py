@@ -68,7 +68,7 @@ def test_one_senders_messages_keep_their_order_across_streams_and_kinds_of_memor
 
 def test_a_reference_shows_only_once_the_senders_writes_have_run(torch):
     q = cump.Queue()
-    shared = cump.share_(warm_tensor())
+    shared = cump.share_(warm_tensor().clone())
     finish_work("cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         stall_stream()

@@ -172,7 +172,7 @@ def test_an_uncoalesced_sparse_tensor_keeps_its_meaning(device):
     assert round_trip(sent).to_dense().tolist() == [0, 5, 0]
 
 
-@pytest.mark.filterwarnings("ignore:.*quantize")
+@pytest.mark.filterwarnings("ignore:.*quantize", "ignore:TypedStorage")
 def test_a_quantized_tensor_keeps_its_scale():
     sent = torch.quantize_per_tensor(torch.tensor([0.5, 1.0]), 0.5, 3, torch.quint8)
     assert round_trip(sent).dequantize().tolist() == [0.5, 1.0]
