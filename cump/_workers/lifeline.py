@@ -44,3 +44,5 @@ def _let_go() -> None:
 
 
 os.register_at_fork(after_in_child=_let_go)
+if not has_pidfd():
+    _own_pipe()  # It lasts as long as the process, so it shouldn't look like a leak of the first worker's.

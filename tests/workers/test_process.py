@@ -32,7 +32,7 @@ def test_a_worker_is_a_direct_child_that_knows_its_name_and_parent():
     assert call(describe_self, name="ada", daemon=True) == ("ada", True, key, os.getpid(), True, os.getpid())
 
 
-@pytest.mark.parametrize("has_pidfd", [True, False])
+@pytest.mark.parametrize("has_pidfd", sorted({lifeline.has_pidfd(), False}))
 def test_the_sentinel_becomes_ready_when_the_worker_ends(has_pidfd):
     ours, theirs = multiprocessing.Pipe()
     process = cump.Process(target=lambda: sys.exit(theirs.recv()))
