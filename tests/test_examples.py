@@ -1,0 +1,47 @@
+"""The examples run as their docstrings say, and give the right answers."""
+
+import json
+import re
+
+import pytest
+
+from tests.forum.test_notebook import run_notebook
+from tests.support.gpu import why_no_gpu
+from tests.support.processes import ROOT, run_python
+
+EXAMPLES = ROOT / "examples"
+
+pytestmark = pytest.mark.usefixtures("torch")
+
+
+def assert_service_answered(output, device):
+    for index, model in enumerate(["pitch", "loudness", "onset"]):
+        assert output.count(f"worker {index} serves {model} on {device}") == 1, output
+    assert output.splitlines()[-3:] == [
+        "{'pitch': [220, 440], 'loudness': [-3, -20], 'onset': [0, 500]}",
+        "a bad request fails alone: a clip must be a whole number of 10 ms frames",
+        "{'pitch': [440, 220], 'loudness': [-20, -3], 'onset': [500, 0]}",
+    ]
+
+
+def test_the_several_models_script_answers_and_survives_a_bad_request(device):
+    result = run_python(EXAMPLES / "several_models.py", "--device", "cpu" if device == "cpu" else "cuda:0")
+    assert_service_answered(result.stdout, device)
+    assert result.stderr == ""
+
+
+def test_the_several_models_notebook_gives_the_same_answers(tmp_path):
+    notebook = json.loads((EXAMPLES / "several_models.ipynb").read_text())
+    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    assert_service_answered("".join(run_notebook(cells, tmp_path)), "cpu" if why_no_gpu() else "cuda")
+
+
+def test_the_actor_learner_solves_its_task_after_an_actor_is_killed(device):
+    result = run_python(EXAMPLES / "actor_learner.py", "--device", device, "--actors", 2, timeout=100)
+    before, after = (
+        [float(score) for score in re.findall(r"up for +([\d.]+) steps", part)]
+        for part in result.stdout.split("killed actor 0")
+    )
+    assert before[0] < 40
+    assert max(before) < 190 <= after[-1]
+    assert "exit codes: [-9, 0]" in result.stdout
