@@ -17,6 +17,9 @@ from benchmarks.payloads import Integer, Tensor
 
 SPAWN = multiprocessing.get_context("spawn")
 
+# Pools share a warm process only if their workers' environments match, thread counts included.
+PRELOAD = {"preload": ["torch"], "threads": 1}
+
 
 # Each of these opens a pool and gives a function that runs `add_one` in it.
 @contextlib.contextmanager
@@ -53,7 +56,7 @@ def with_mpire(workers):
 
 
 POOLS = {
-    "cump": lambda workers: applying(cump.Pool, workers),
+    "cump": partial(applying, cump.Pool),
     "stdlib": partial(applying, SPAWN.Pool),
     "loky": with_loky,
     "pebble": with_pebble,
@@ -66,7 +69,7 @@ def apply_then_idle(links, name, workers, options):
     try:
         with POOLS[name](workers) as call:
             call(0)
-            time.sleep(0 if options.quick else 0.2)  # The other workers finish starting.
+            time.sleep(0 if options.quick else 0.3)  # The other workers finish starting.
             figure = traffic.exchanges(call, Integer(), options)
             pids = {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
             if name == "cump":
@@ -95,9 +98,9 @@ def check_works(pool, device):
     check(payload.verify(pool.apply(tasks.add_one, (payload.make(1),))), 2, "the pool's first result")
 
 
-def start_cump(workers, device, preload=()):
+def start_cump(workers, device, **settings):
     began = time.perf_counter()
-    with cump.Pool(workers, tasks.open_device, (device,), preload=preload) as pool:
+    with cump.Pool(workers, tasks.open_device, (device,), **settings) as pool:
         pool.ready()
         figure = Figure(time.perf_counter() - began)
         check_works(pool, device)
@@ -105,9 +108,9 @@ def start_cump(workers, device, preload=()):
 
 
 def start_cump_warm(workers, device):
-    with cump.Pool(1, preload=["torch"]) as first:
+    with cump.Pool(1, **PRELOAD) as first:
         first.ready()
-        return start_cump(workers, device, preload=["torch"])
+        return start_cump(workers, device, **PRELOAD)
 
 
 def start_torch(workers, device):
@@ -129,7 +132,7 @@ def rows(options):
         yield Row("apply, an int", "cpu", contenders | {"floor": floor})
     # Both fork their worker from a warm process, which saves time here and changes nothing once it runs.
     pools = {
-        "cump": lambda workers: cump.Pool(workers, preload=["torch"]),
+        "cump": partial(cump.Pool, **PRELOAD),
         "torch": torch.multiprocessing.get_context("forkserver").Pool,
     }
     for device in options.devices:
