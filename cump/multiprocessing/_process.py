@@ -1,0 +1,82 @@
+"""Process, for each start method. Spawning is cump's; forking is the standard library's."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import warnings
+from typing import Any
+
+import cump
+from cump import _core
+from cump._workers import gpu
+from cump._workers.settings import Settings
+from cump.multiprocessing import _method
+
+
+class InheritsMethod(cump.Process):
+    """A process in which the chosen start method is its own, or failing that its parent's."""
+
+    _inherited_method: str | None = None
+
+    def start(self) -> None:
+        self._inherited_method = self._start_method or _method.chosen
+        super().start()
+
+    def _bootstrap(self, parent_sentinel: int | None = None) -> int:
+        _method.chosen = self._inherited_method
+        return super()._bootstrap(parent_sentinel)  # type: ignore[misc, no-any-return]
+
+
+class Process(InheritsMethod):
+    """As multiprocessing.Process, by the start method that is in force when it starts."""
+
+    __module__ = "cump.multiprocessing"
+
+    _like_stdlib = True
+
+    @staticmethod
+    def _Popen(worker: Any) -> Any:
+        method = worker._inherited_method or _method.DEFAULT
+        if method == "spawn":
+            return cump.Process._Popen(worker)
+        if worker._cump_settings != Settings():
+            raise ValueError(f'device, env and threads need the "spawn" start method, not "{method}"')
+        return start_forked(worker, method)
+
+
+class SpawnProcess(Process):
+    _start_method = "spawn"
+
+
+class ForkProcess(Process):
+    _start_method = "fork"
+
+
+class ForkServerProcess(Process):
+    _start_method = "forkserver"
+
+
+BY_METHOD = {"spawn": SpawnProcess, "fork": ForkProcess, "forkserver": ForkServerProcess}
+
+
+def start_forked(worker: cump.Process, method: str) -> Any:
+    if method == "fork" and gpu.is_initialised():
+        warnings.warn(
+            'this process has initialised CUDA, so a child started by "fork" cannot use it. Unless the '
+            'child works on the CPU alone, use "spawn", which is the default of cump.multiprocessing and '
+            "also runs lambdas and a notebook's functions",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+    context: Any = multiprocessing.get_context(method)
+    return context.Process._Popen(worker)
+
+
+def die_with_parent() -> None:
+    """In a forked child, arrange what a spawned worker has from its start."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None
+    # The sentinel is second best: every process that the parent forks later keeps it open.
+    fd = _core.open_pidfd(parent.pid)
+    _core.die_with(fd if fd >= 0 else os.dup(parent.sentinel))

@@ -1,0 +1,87 @@
+"""multiprocessing.Pool's constructor, on cump's pool."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.context import BaseContext
+from typing import Any
+
+from cump._workers import pool
+from cump._workers.death import Death
+from cump._workers.pool_results import IMapIterator
+from cump._workers.process import SupervisedProcess
+from cump._workers.settings import Settings
+from cump.multiprocessing import _method, _process
+
+__all__ = ["Pool"]
+
+
+class Pool(pool.Pool):
+    """As multiprocessing.Pool. Tensors among a task's arguments become shared, as under torch."""
+
+    _share = True
+
+    def __init__(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+        context: BaseContext | None = None,
+    ) -> None:
+        method = context.get_start_method() if context else _method.chosen
+        self._start_worker = functools.partial(_start_worker, method)  # type: ignore[method-assign]
+        super().__init__(processes, initializer, initargs, maxtasksperchild)
+
+    def _imap(
+        self,
+        func: Callable[[Any], Any],
+        iterable: Iterable[Any],
+        chunksize: int,
+        progress: bool,
+        is_ordered: bool,
+    ) -> IMapIterator:
+        if chunksize > 1:
+            iterable = _in_whole_chunks(iterable, chunksize)
+        return super()._imap(func, iterable, chunksize, progress, is_ordered)
+
+
+def _in_whole_chunks(iterable: Iterable[Any], size: int) -> Iterator[Any]:
+    """When the input raises, the standard library runs none of the chunk that it was filling."""
+    source = iter(iterable)
+    while chunk := list(itertools.islice(source, size)):
+        yield from chunk
+
+
+class _SpawnedWorker(_process.InheritsMethod, SupervisedProcess):
+    pass
+
+
+class _ForkedWorker(_process.InheritsMethod, SupervisedProcess):
+    @staticmethod
+    def _Popen(worker: Any) -> Any:
+        return _process.start_forked(worker, worker._start_method)
+
+    def run(self) -> None:
+        _process.die_with_parent()
+        super().run()
+
+    def death(self) -> Death:
+        """It has no report: its traceback went to standard error."""
+        self.join()
+        return Death(self.exitcode or 0)
+
+
+def _start_worker(
+    method: str | None, placement: Settings, target: Callable[..., None], args: tuple[Any, ...]
+) -> SupervisedProcess:
+    kind = _SpawnedWorker if method in (None, "spawn") else _ForkedWorker
+    worker = kind(placement, target, args, daemon=True)
+    worker._start_method = method
+    # Programs read a worker's number from its name.
+    prefix = _process.BY_METHOD[method or _method.DEFAULT].__name__.removesuffix("Process")
+    worker.name = worker.name.replace(kind.__name__, f"{prefix}PoolWorker")
+    worker.start()
+    return worker
