@@ -1,0 +1,215 @@
+"""A tiny GPU array framework on the simulated driver. Here devices are ordinals, as in any framework.
+
+It has CuPy's shape, and site/cupy.py gives it CuPy's name, so that cump's own adapter carries its arrays.
+"""
+
+import contextlib
+import ctypes
+import os
+import threading
+import types
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.sim.control import CudaError, check, library
+
+# Arrays that stand for the allocator's idle memory, and go when it is asked to empty its cache.
+cache = []
+
+
+class _ThreadState(threading.local):
+    def __init__(self):
+        self.device = 0
+        self.streams = {}
+
+
+_thread = _ThreadState()
+
+
+def set_device(device):
+    check(library().sim_use_device(device))
+    _thread.device = device
+
+
+def current_device():
+    return _thread.device
+
+
+class Device:
+    """A device, which `with` makes the framework's current one."""
+
+    def __init__(self, ordinal):
+        self.id = ordinal
+
+    def __enter__(self):
+        self._outer, _thread.device = _thread.device, self.id
+
+    def __exit__(self, *exc_info):
+        _thread.device = self._outer
+
+    def use(self):
+        set_device(self.id)
+
+
+@contextlib.contextmanager
+def _on(device):
+    """Make a device's context current, and then put back what was, even if that was none."""
+    before = library().sim_current_gpu()
+    check(library().sim_use_device(device))
+    try:
+        yield library()
+    finally:
+        library().sim_set_current_gpu(before)
+
+
+class Stream:
+    """A stream, which `with` makes current. The default stream has the handle 0."""
+
+    def __init__(self, device=None, *, ptr=None):
+        self.device = current_device() if device is None else device
+        if ptr is None:
+            with _on(self.device) as driver:
+                ptr = driver.sim_stream_create()
+        self.ptr = ptr
+
+    def __enter__(self):
+        self._outer = current_stream(self.device)
+        _thread.streams[self.device] = self
+        return self
+
+    def __exit__(self, *exc_info):
+        _thread.streams[self.device] = self._outer
+
+    def hold(self, gate):
+        """Nothing queued after this runs until someone opens the gate."""
+        with _on(self.device) as driver:
+            check(driver.sim_stream_hold(self.ptr, gate.encode()))
+
+    def poison(self):
+        """Queue a kernel that faults."""
+        with _on(self.device) as driver:
+            check(driver.sim_stream_poison(self.ptr))
+
+    def synchronize(self):
+        with _on(self.device) as driver:
+            check(driver.sim_stream_synchronize(self.ptr))
+
+    def copy(self, to, source, size):
+        with _on(self.device) as driver:
+            check(driver.sim_copy(to, source, size, self.ptr))
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Capture a graph on this stream, and raise if anything breaks the capture."""
+        graph = types.SimpleNamespace(size=None)
+        with self:
+            library().sim_capture_begin(self.ptr)
+            try:
+                yield graph
+            finally:
+                graph.size = library().sim_capture_end(self.ptr)
+        if graph.size < 0:
+            raise CudaError("the capture was invalidated")
+
+
+def current_stream(device=None):
+    device = current_device() if device is None else device
+    return _thread.streams.get(device) or Stream(device, ptr=0)
+
+
+@dataclass
+class Memory:
+    ptr: int
+    size: int
+    owner: object
+    device_id: int
+
+
+class Pointer:
+    def __init__(self, memory, offset):
+        self.mem = memory
+        self.ptr = memory.ptr + offset
+
+
+class Array:
+    """A contiguous array."""
+
+    __module__ = "cupy"
+    __qualname__ = "ndarray"
+
+    def __init__(self, shape, dtype, data, strides=None):
+        like = np.empty(shape, dtype)
+        assert strides is None or strides == like.strides
+        self.shape, self.dtype, self.strides = like.shape, like.dtype, like.strides
+        self.size, self.itemsize, self.nbytes = like.size, like.itemsize, like.nbytes
+        self.data = data
+        self.device = Device(data.mem.device_id)
+
+    def __repr__(self):
+        return f"Array({self.shape}, {self.dtype}, device={self.device.id})"
+
+    def __reduce__(self):
+        raise TypeError("a simulated array travels only through cump")
+
+    def __getitem__(self, rows):
+        start, stop, _ = rows.indices(self.shape[0])
+        offset = self.data.ptr - self.data.mem.ptr + start * self.strides[0]
+        return Array((stop - start, *self.shape[1:]), self.dtype, Pointer(self.data.mem, offset))
+
+    @property
+    def gpu(self):
+        """The machine's number for the array's GPU."""
+        return library().sim_physical_gpu(self.device.id)
+
+    def write(self, values):
+        """Queue a write on the current stream."""
+        host = np.array(np.broadcast_to(values, self.shape), self.dtype, order="C")
+        current_stream(self.device.id).copy(self.data.ptr, host.ctypes.data, self.nbytes)
+        return self
+
+    def clone(self):
+        """Queue a read into a new array on the current stream."""
+        result = empty(self.shape, self.dtype, self.device.id)
+        current_stream(self.device.id).copy(result.data.ptr, self.data.ptr, self.nbytes)
+        return result
+
+    def peek(self):
+        """The values at this instant, without waiting for any stream."""
+        host = np.empty(self.shape, self.dtype)
+        if self.nbytes:
+            with _on(self.device.id) as driver:
+                driver.sim_peek(host.ctypes.data, self.data.ptr, self.nbytes)
+        return host
+
+    def read(self):
+        """The values once the current stream has caught up."""
+        current_stream(self.device.id).synchronize()
+        return self.peek()
+
+
+def _free(address, owner):
+    if os.getpid() == owner:
+        library().sim_free(address)
+
+
+def empty(shape, dtype=np.int32, device=None):
+    """An array in an allocation of its own, which is freed with its last view and waits for no stream."""
+    device = current_device() if device is None else device
+    size = max(int(np.prod(shape)) * np.dtype(dtype).itemsize, 1)
+    address = ctypes.c_void_p()
+    with _on(device) as driver:
+        check(driver.sim_allocate(ctypes.byref(address), size))
+    memory = Memory(address.value, size, None, device)
+    weakref.finalize(memory, _free, address.value, os.getpid()).atexit = False
+    return Array(shape, dtype, Pointer(memory, 0))
+
+
+def asarray(values, device=None):
+    """An array that the current stream is about to fill with a contiguous NumPy array's values."""
+    array = empty(values.shape, values.dtype, device)
+    stream = current_stream(array.device.id)
+    with _on(stream.device) as driver:
+        check(driver.sim_fill(array.data.ptr, values.ctypes.data, values.nbytes, stream.ptr))
+    return array

@@ -1,0 +1,289 @@
+/* Devices, primary contexts, and the checks at the entry to every call. */
+#include "sim.h"
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static pid_t initialised_by;
+static int visible[SIM_GPUS];
+static int visible_count;
+static struct CUctx_st contexts[SIM_GPUS] = {{.gpu = 0}, {.gpu = 1}};
+static _Thread_local CUcontext current;
+
+int sim_lock(void)
+{
+    REQUIRE(!initialised_by || initialised_by == getpid(), "the driver was called in a forked child");
+    return pthread_mutex_lock(&mutex);
+}
+
+void sim_unlock(const int *held)
+{
+    (void)held;
+    pthread_mutex_unlock(&mutex);
+}
+
+void sim_wait(void)
+{
+    pthread_cond_wait(&changed, &mutex);
+}
+
+void sim_wake(void)
+{
+    pthread_cond_broadcast(&changed);
+}
+
+void sim_path(char *path, size_t size, const char *folder, const char *name)
+{
+    snprintf(path, size, "%s/%s/%s", getenv("SIM_MACHINE"), folder, name);
+}
+
+void sim_misuse(const char *format, ...)
+{
+    char reason[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+
+    fprintf(stderr, "simulated driver: %s\n", reason);
+    abort();
+}
+
+bool sim_platform_has(const char *quirk)
+{
+    const char *quirks = getenv("SIM_PLATFORM");
+    return quirks && strstr(quirks, quirk);
+}
+
+int sim_driver_version(void)
+{
+    return sim_platform_has("old-driver") ? 12000 : 13000;
+}
+
+int sim_gpu_of(CUdevice ordinal)
+{
+    return ordinal >= 0 && ordinal < visible_count ? visible[ordinal] : -1;
+}
+
+bool sim_gpu_is_visible(int gpu)
+{
+    return sim_gpu_of(0) == gpu || sim_gpu_of(1) == gpu;
+}
+
+CUcontext sim_context_of(int gpu)
+{
+    return &contexts[gpu];
+}
+
+CUcontext sim_current(void)
+{
+    return current;
+}
+
+CUresult sim_health(CUcontext context)
+{
+    if (!context->references)
+        return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    return context->poisoned ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+}
+
+CUresult sim_enter(const char *function, unsigned needs)
+{
+    TRY(sim_count_call(function));
+    if ((needs & NEEDS_INIT) && !initialised_by)
+        return CUDA_ERROR_NOT_INITIALIZED;
+    if ((needs & NEEDS_CONTEXT) == NEEDS_CONTEXT) {
+        REQUIRE(current || sim_fault_has_fired(), "%s with no current context", function);
+        TRY(current ? sim_health(current) : CUDA_ERROR_INVALID_CONTEXT);
+    }
+    return needs & BREAKS_CAPTURE ? sim_check_unsafe_call() : CUDA_SUCCESS;
+}
+
+/* As in the real driver, the list of visible devices ends at its first invalid entry. */
+static CUresult initialise(void)
+{
+    if (initialised_by)
+        return CUDA_SUCCESS;
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    for (list = list ? list : "0,1"; visible_count < SIM_GPUS && (*list == '0' || *list == '1');) {
+        visible[visible_count++] = *list++ - '0';
+        list += *list == ',';
+    }
+    if (!visible_count)
+        return CUDA_ERROR_NO_DEVICE;
+    initialised_by = getpid();
+    return CUDA_SUCCESS;
+}
+
+static CUresult find_context(CUdevice device, CUcontext *context)
+{
+    if (sim_gpu_of(device) < 0)
+        return CUDA_ERROR_INVALID_DEVICE;
+    *context = &contexts[sim_gpu_of(device)];
+    return CUDA_SUCCESS;
+}
+
+static void retain(CUcontext context)
+{
+    if (context->references++ == 0)
+        context->generation++;
+}
+
+CUresult cuInit(unsigned flags)
+{
+    if (initialised_by && initialised_by != getpid())
+        return CUDA_ERROR_NOT_INITIALIZED;
+    ENTER(NEEDS_NOTHING);
+    return flags ? CUDA_ERROR_INVALID_VALUE : initialise();
+}
+
+CUresult cuDriverGetVersion(int *version)
+{
+    ENTER(NEEDS_NOTHING);
+    *version = sim_driver_version();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count)
+{
+    ENTER(NEEDS_INIT);
+    *count = visible_count;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    ENTER(NEEDS_INIT);
+    if (sim_gpu_of(ordinal) < 0)
+        return CUDA_ERROR_INVALID_DEVICE;
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+/* The two UUIDs hold a zero byte, and differ only in their last. */
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    CUcontext context;
+    TRY(find_context(device, &context));
+    for (size_t i = 0; i < sizeof uuid->bytes; i++)
+        uuid->bytes[i] = (char)(i * 0x11);
+    uuid->bytes[sizeof uuid->bytes - 1] = (char)context->gpu;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    CUcontext context;
+    TRY(find_context(device, &context));
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+        *value = !sim_platform_has("no-vmm");
+        return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+        *value = !sim_platform_has("no-descriptors");
+        return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS:
+        *value = !sim_platform_has("no-stream-writes");
+        return CUDA_SUCCESS;
+    default:
+        sim_misuse("device attribute %d is not simulated", (int)attribute);
+    }
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    TRY(find_context(device, context));
+    retain(*context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    CUcontext context;
+    TRY(find_context(device, &context));
+    REQUIRE(context->references, "a context was released more often than retained");
+    if (context->references == 1) {
+        sim_drain(context);
+        sim_forget_pinned(context);
+    }
+    context->references--;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active)
+{
+    ENTER(NEEDS_INIT);
+    CUcontext context;
+    TRY(find_context(device, &context));
+    *flags = 0;
+    *active = context->references > 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context)
+{
+    ENTER(NEEDS_INIT);
+    *context = current;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(!context || context == &contexts[0] || context == &contexts[1], "%p is no context",
+            (void *)context);
+    current = context;
+    return CUDA_SUCCESS;
+}
+
+/* What the CUDA runtime does to use a device: it retains the context for good and makes it current. */
+CUresult sim_use_device(CUdevice device)
+{
+    static bool retained[SIM_GPUS];
+    LOCK();
+    TRY(initialise());
+    TRY(find_context(device, &current));
+    if (!retained[current->gpu])
+        retain(current);
+    retained[current->gpu] = true;
+    return CUDA_SUCCESS;
+}
+
+/* The machine's number for the GPU behind an ordinal, or -1. Opens no context. */
+int sim_physical_gpu(CUdevice device)
+{
+    LOCK();
+    return initialise() ? -1 : sim_gpu_of(device);
+}
+
+int sim_current_gpu(void)
+{
+    return current ? current->gpu : -1;
+}
+
+void sim_set_current_gpu(int gpu)
+{
+    current = gpu < 0 ? NULL : &contexts[gpu];
+}
+
+int sim_contexts_created(int gpu)
+{
+    LOCK();
+    return contexts[gpu].generation;
+}
+
+int sim_context_is_alive(int gpu)
+{
+    LOCK();
+    return contexts[gpu].references > 0;
+}

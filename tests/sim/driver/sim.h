@@ -1,0 +1,99 @@
+/* A simulated CUDA driver, built as libcuda.so.1 for the tests in the folder above.
+ *
+ * The processes of one simulated machine share a folder, named by SIM_MACHINE:
+ *
+ *   memory/   one file for each device allocation, live while a descriptor holds a lock on it
+ *   gates/    a stream that is held at a gate runs on once the gate's file exists
+ *
+ * The cu* functions are the driver: they are counted, and can be made to fail. The sim_* functions stand for
+ * the framework that shares the driver with its caller, and for the test's own controls.
+ *
+ * Where a real driver's behaviour would be undefined, or its error could only mean a bug in the caller, this
+ * one aborts. One mutex guards all of a process's state.
+ */
+#ifndef SIM_H
+#define SIM_H
+
+#include <cuda.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { SIM_GPUS = 2, SIM_MAX_STREAMS = 32 };
+
+/* A primary context. GPUs are numbered as the machine has them; only a CUdevice is an ordinal. */
+struct CUctx_st {
+    int gpu;
+    int references;
+    int generation; /* times created */
+    bool poisoned;
+    CUstream default_stream;
+};
+
+/* device.c: contexts, and the entry to every call */
+
+enum needs {
+    NEEDS_NOTHING = 0,
+    NEEDS_INIT = 1,
+    NEEDS_CONTEXT = 2 | NEEDS_INIT,
+    BREAKS_CAPTURE = 4, /* "potentially unsafe" during a capture, unless the thread's mode is relaxed */
+};
+
+int sim_lock(void);
+void sim_unlock(const int *held);
+void sim_wait(void);
+void sim_wake(void);
+CUresult sim_enter(const char *function, unsigned needs);
+
+#define LOCK() const int held __attribute__((cleanup(sim_unlock), unused)) = sim_lock()
+#define TRY(call)                 \
+    do {                          \
+        CUresult status = (call); \
+        if (status)               \
+            return status;        \
+    } while (0)
+#define ENTER(needs) \
+    LOCK();          \
+    TRY(sim_enter(__func__, needs))
+
+__attribute__((noreturn, format(printf, 1, 2))) void sim_misuse(const char *format, ...);
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : sim_misuse(__VA_ARGS__))
+
+void sim_path(char *path, size_t size, const char *folder, const char *name);
+bool sim_platform_has(const char *quirk);
+int sim_driver_version(void);
+int sim_gpu_of(CUdevice ordinal); /* -1 if there is no such ordinal */
+bool sim_gpu_is_visible(int gpu);
+CUcontext sim_context_of(int gpu);
+CUcontext sim_current(void);
+CUresult sim_health(CUcontext context);
+
+/* faults.c */
+
+CUresult sim_count_call(const char *function);
+bool sim_fault_has_fired(void);
+
+/* memory.c */
+
+enum memory_kind { PAGEABLE, PINNED, DEVICE };
+
+enum memory_kind sim_kind_of(uintptr_t address);
+bool sim_is_whole(uintptr_t address, size_t size);
+char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel);
+void sim_forget_pinned(CUcontext context);
+
+/* stream.c */
+
+struct operation {
+    void (*run)(CUcontext context, const struct operation *operation);
+    uint64_t to, from, value;
+    size_t size;
+    void *payload; /* freed after the run */
+    struct operation *next;
+};
+
+CUresult sim_submit(CUstream stream, struct operation operation);
+CUresult sim_check_unsafe_call(void);
+void sim_drain(CUcontext context);
+
+#endif

@@ -1,0 +1,483 @@
+/* Streams, the work that they run, events and graph capture.
+ *
+ * Each stream is a thread, and starts late. No stream waits for another, the default stream included, as
+ * with the non-blocking streams that frameworks create.
+ */
+#include "sim.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { LATENESS_US = 300, GATE_POLL_US = 1000 };
+
+struct CUstream_st {
+    CUcontext context;
+    struct operation *first, **end;
+    uint64_t submitted, finished;
+    CUstreamCaptureStatus capture;
+    int captured; /* operations that went into the graph instead of running */
+};
+
+struct CUevent_st {
+    CUcontext context; /* null once destroyed */
+    int generation;
+    CUstream captured_by;
+    uint64_t awaited[SIM_MAX_STREAMS];
+};
+
+static struct CUstream_st streams[SIM_MAX_STREAMS];
+static int stream_count;
+static int live_events;
+static _Thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+static CUresult invalidate_captures(CUcontext context);
+
+/* Streams */
+
+static void wait_at_gate(CUcontext context, const struct operation *operation)
+{
+    (void)context;
+    sim_unlock(NULL);
+    while (access(operation->payload, F_OK) != 0)
+        usleep(GATE_POLL_US);
+    sim_lock();
+}
+
+static void *run_stream(void *argument)
+{
+    CUstream stream = argument;
+    LOCK();
+    for (;;) {
+        if (!stream->first) {
+            while (!stream->first)
+                sim_wait();
+            sim_unlock(NULL);
+            usleep(LATENESS_US);
+            sim_lock();
+        }
+        struct operation *operation = stream->first;
+        if (!stream->context->poisoned)
+            operation->run(stream->context, operation);
+        stream->first = operation->next;
+        if (!stream->first)
+            stream->end = &stream->first;
+        free(operation->payload);
+        free(operation);
+        stream->finished++;
+        sim_wake();
+    }
+    return NULL;
+}
+
+static CUstream create_stream(CUcontext context)
+{
+    REQUIRE(stream_count < SIM_MAX_STREAMS, "too many streams");
+    CUstream stream = &streams[stream_count++];
+    stream->context = context;
+    stream->end = &stream->first;
+
+    pthread_t thread;
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    REQUIRE(pthread_create(&thread, NULL, run_stream, stream) == 0, "can't start a stream");
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return stream;
+}
+
+/* The default stream belongs to whichever context is current. */
+static CUresult find_stream(CUstream *stream)
+{
+    if (*stream && *stream != CU_STREAM_LEGACY) {
+        REQUIRE(*stream >= streams && *stream < streams + stream_count, "%p is no stream", (void *)*stream);
+        return sim_health((*stream)->context);
+    }
+    CUcontext context = sim_current();
+    REQUIRE(context || sim_fault_has_fired(), "the default stream was used with no current context");
+    if (!context)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    if (!context->default_stream)
+        context->default_stream = create_stream(context);
+    *stream = context->default_stream;
+    return sim_health(context);
+}
+
+static CUresult enqueue(CUstream stream, struct operation fields)
+{
+    if (stream->capture == CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+        return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+    if (stream->capture) {
+        stream->captured++;
+        free(fields.payload);
+        return CUDA_SUCCESS;
+    }
+    struct operation *operation = malloc(sizeof *operation);
+    REQUIRE(operation, "out of host memory");
+    *operation = fields;
+    *stream->end = operation;
+    stream->end = &operation->next;
+    stream->submitted++;
+    sim_wake();
+    return CUDA_SUCCESS;
+}
+
+/* Takes over the operation's payload. */
+CUresult sim_submit(CUstream stream, struct operation operation)
+{
+    CUresult result = find_stream(&stream);
+    if (!result && stream->context != sim_current()) {
+        REQUIRE(sim_fault_has_fired(), "work was queued on a stream whose context is not current");
+        result = CUDA_ERROR_INVALID_HANDLE;
+    }
+    if (!result)
+        result = enqueue(stream, operation);
+    if (result)
+        free(operation.payload);
+    return result;
+}
+
+static void finish(CUstream stream)
+{
+    for (uint64_t awaited = stream->submitted; stream->finished < awaited;)
+        sim_wait();
+}
+
+void sim_drain(CUcontext context)
+{
+    for (int i = 0; i < stream_count; i++)
+        if (streams[i].context == context)
+            finish(&streams[i]);
+}
+
+static CUresult synchronize(CUstream stream)
+{
+    TRY(find_stream(&stream));
+    if (stream->capture) {
+        stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    }
+    finish(stream);
+    return sim_health(stream->context);
+}
+
+CUresult cuStreamSynchronize(CUstream stream)
+{
+    ENTER(NEEDS_INIT | BREAKS_CAPTURE);
+    return synchronize(stream);
+}
+
+CUresult cuStreamQuery(CUstream stream)
+{
+    ENTER(NEEDS_INIT | BREAKS_CAPTURE);
+    if (!stream && !sim_current())
+        return CUDA_ERROR_INVALID_CONTEXT; /* a fair way to ask whether there is one */
+    TRY(find_stream(&stream));
+    return stream->first ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    ENTER(NEEDS_INIT);
+    if (!sim_current())
+        return CUDA_ERROR_INVALID_CONTEXT;
+    TRY(invalidate_captures(sim_current()));
+    sim_drain(sim_current());
+    return sim_health(sim_current());
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(flags == CU_STREAM_NON_BLOCKING, "blocking streams are not simulated");
+    *stream = create_stream(sim_current());
+    return CUDA_SUCCESS;
+}
+
+CUstream sim_stream_create(void)
+{
+    LOCK();
+    return create_stream(sim_current());
+}
+
+CUresult sim_stream_synchronize(CUstream stream)
+{
+    LOCK();
+    return synchronize(stream);
+}
+
+/* Nothing queued after this runs until the gate opens. */
+CUresult sim_stream_hold(CUstream stream, const char *gate)
+{
+    LOCK();
+    char path[PATH_MAX];
+    sim_path(path, sizeof path, "gates", gate);
+    return sim_submit(stream, (struct operation){.run = wait_at_gate, .payload = strdup(path)});
+}
+
+static void poison(CUcontext context, const struct operation *operation)
+{
+    (void)operation;
+    context->poisoned = true;
+}
+
+/* Queue a kernel that faults: the context runs nothing after it, and its calls fail for good. */
+CUresult sim_stream_poison(CUstream stream)
+{
+    LOCK();
+    return sim_submit(stream, (struct operation){.run = poison});
+}
+
+/* Copies and writes. Addresses are resolved when the work runs, not when it is queued. */
+
+static void run_copy(CUcontext context, const struct operation *copy)
+{
+    const char *from =
+        copy->payload ? copy->payload : sim_resolve(copy->from, copy->size, context->gpu, false);
+    memmove(sim_resolve(copy->to, copy->size, context->gpu, false), from, copy->size);
+}
+
+static void run_copy_to_pageable(CUcontext context, const struct operation *copy)
+{
+    memcpy((void *)(uintptr_t)copy->to, sim_resolve(copy->from, copy->size, context->gpu, false), copy->size);
+}
+
+static void run_write(CUcontext context, const struct operation *write)
+{
+    uint64_t *word = (uint64_t *)(void *)sim_resolve(write->to, sizeof *word, context->gpu, true);
+    __atomic_store_n(word, write->value, __ATOMIC_RELEASE);
+}
+
+static void *stage(const void *bytes, size_t size)
+{
+    void *staged = malloc(size);
+    REQUIRE(staged, "out of host memory");
+    return memcpy(staged, bytes, size);
+}
+
+/* A pageable source is read at once, a pageable destination makes the call wait, and all else runs late. */
+static CUresult copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream)
+{
+    struct operation operation = {.run = run_copy, .to = to, .from = from, .size = size};
+    if (!size)
+        return CUDA_SUCCESS;
+    REQUIRE(sim_kind_of(to) == PAGEABLE || sim_is_whole(to, size), "a copy overruns its destination");
+    REQUIRE(sim_kind_of(from) == PAGEABLE || sim_is_whole(from, size), "a copy overruns its source");
+    if (sim_kind_of(to) == PAGEABLE) {
+        operation.run = run_copy_to_pageable;
+        TRY(sim_submit(stream, operation));
+        return synchronize(stream);
+    }
+    if (sim_kind_of(from) == PAGEABLE)
+        operation.payload = stage((const void *)from, size);
+    return sim_submit(stream, operation);
+}
+
+static void require_mapped(CUdeviceptr address, size_t size)
+{
+    REQUIRE(!size || sim_kind_of(address) != PAGEABLE, "a copy names unmapped memory at %#llx", address);
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream)
+{
+    ENTER(NEEDS_CONTEXT);
+    require_mapped(to, size);
+    require_mapped(from, size);
+    return copy(to, from, size, stream);
+}
+
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream)
+{
+    ENTER(NEEDS_CONTEXT);
+    require_mapped(from, size);
+    REQUIRE(sim_kind_of((uintptr_t)to) != DEVICE, "cuMemcpyDtoHAsync to device memory");
+    return copy((uintptr_t)to, from, size, stream);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream)
+{
+    ENTER(NEEDS_CONTEXT);
+    require_mapped(to, size);
+    REQUIRE(sim_kind_of((uintptr_t)from) != DEVICE, "cuMemcpyHtoDAsync from device memory");
+    return copy(to, (uintptr_t)from, size, stream);
+}
+
+CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream)
+{
+    LOCK();
+    return copy(to, from, size, stream);
+}
+
+static void run_fill(CUcontext context, const struct operation *fill)
+{
+    if (sim_kind_of(fill->to) == DEVICE)
+        run_copy(context, fill);
+}
+
+/* Queue a new array's first values. As with any framework, the array may be dropped before they arrive. */
+CUresult sim_fill(uintptr_t to, const void *values, size_t size, CUstream stream)
+{
+    LOCK();
+    return sim_submit(
+        stream, (struct operation){.run = run_fill, .to = to, .size = size, .payload = stage(values, size)});
+}
+
+CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    if (sim_platform_has("no-stream-writes") || sim_platform_has("writes-refused"))
+        return CUDA_ERROR_NOT_SUPPORTED;
+    REQUIRE(address % sizeof value == 0, "a stream write is misaligned");
+    REQUIRE(flags == CU_STREAM_WRITE_VALUE_DEFAULT, "a stream write may overtake the work before it");
+    require_mapped(address, sizeof value);
+    return sim_submit(stream, (struct operation){.run = run_write, .to = address, .value = value});
+}
+
+/* Graph capture, always in the global mode that frameworks use by default */
+
+/* Break the captures of one context, or of all if it is null. */
+static CUresult invalidate_captures(CUcontext context)
+{
+    CUresult result = CUDA_SUCCESS;
+    for (int i = 0; i < stream_count; i++) {
+        if (streams[i].capture && (!context || streams[i].context == context)) {
+            streams[i].capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+            result = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+        }
+    }
+    return result;
+}
+
+CUresult sim_check_unsafe_call(void)
+{
+    return capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ? CUDA_SUCCESS : invalidate_captures(NULL);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    ENTER(NEEDS_INIT);
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *capture)
+{
+    ENTER(NEEDS_INIT);
+    TRY(find_stream(&stream));
+    *capture = stream->capture;
+    return CUDA_SUCCESS;
+}
+
+int sim_capture_mode(void)
+{
+    return (int)capture_mode;
+}
+
+void sim_capture_begin(CUstream stream)
+{
+    LOCK();
+    stream->capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    stream->captured = 0;
+}
+
+/* The number of operations in the graph, or -1 if the capture was broken. */
+int sim_capture_end(CUstream stream)
+{
+    LOCK();
+    bool broken = stream->capture == CU_STREAM_CAPTURE_STATUS_INVALIDATED;
+    stream->capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    return broken ? -1 : stream->captured;
+}
+
+/* Events. A destroyed one is never freed, so that its use can be caught. */
+
+static CUresult check_event(CUevent event)
+{
+    REQUIRE(event && event->context, "a null or destroyed event was used");
+    if (event->generation != event->context->generation)
+        return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    return sim_health(event->context);
+}
+
+static CUresult reset_event(CUevent event, CUcontext context)
+{
+    TRY(check_event(event));
+    if (event->context != context) {
+        REQUIRE(sim_fault_has_fired(), "an event was recorded in another context than its own");
+        return CUDA_ERROR_INVALID_HANDLE;
+    }
+    event->captured_by = NULL;
+    memset(event->awaited, 0, sizeof event->awaited);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    (void)flags;
+    *event = calloc(1, sizeof **event);
+    REQUIRE(*event, "out of host memory");
+    (*event)->context = sim_current();
+    (*event)->generation = sim_current()->generation;
+    live_events++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event)
+{
+    ENTER(NEEDS_INIT);
+    CUresult result = check_event(event);
+    event->context = NULL;
+    live_events--;
+    return result;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    ENTER(NEEDS_INIT);
+    TRY(find_stream(&stream));
+    TRY(reset_event(event, stream->context));
+    if (stream->capture)
+        event->captured_by = stream;
+    event->awaited[stream - streams] = stream->submitted;
+    return CUDA_SUCCESS;
+}
+
+/* This breaks a capture in the context whichever thread began it, and whatever this thread's mode. */
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_event(event));
+    TRY(invalidate_captures(context));
+    TRY(reset_event(event, context));
+    for (int i = 0; i < stream_count; i++)
+        if (streams[i].context == context)
+            event->awaited[i] = streams[i].submitted;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event)
+{
+    ENTER(NEEDS_INIT | BREAKS_CAPTURE);
+    TRY(check_event(event));
+    if (event->captured_by) {
+        invalidate_captures(event->context);
+        return CUDA_ERROR_CAPTURED_EVENT;
+    }
+    for (int i = 0; i < stream_count; i++)
+        if (streams[i].finished < event->awaited[i])
+            return CUDA_ERROR_NOT_READY;
+    return CUDA_SUCCESS;
+}
+
+int sim_live_events(void)
+{
+    LOCK();
+    return live_events;
+}

@@ -1,0 +1,77 @@
+"""Numbered payloads, and the checks that the tests share."""
+
+import contextlib
+import queue
+import warnings
+
+import numpy as np
+import pytest
+
+import cump
+from tests.sim import arrays
+from tests.sim.machine import PATIENCE
+from tests.support.processes import wait_until
+
+SIZE = 4096
+
+# Long enough for a wait to look at the queue again, since it does so every 100 ms at most.
+A_WHILE = 0.12
+
+
+def pattern(number, size=SIZE):
+    """`size` bytes in which no word is zero, or the same as another number's."""
+    return np.arange(size // 4, dtype=np.uint32) * np.uint32(2) + np.uint32(number * 0x1000_0002 % 2**32 + 1)
+
+
+def numbered(number, size=SIZE, device=None):
+    """An array that the current stream is about to fill."""
+    return arrays.asarray(pattern(number, size), device)
+
+
+def assert_numbered(array, number, size=SIZE):
+    """The array is on a GPU, and complete with no wait for any stream."""
+    assert isinstance(array, arrays.Array), f"{type(array)} is not on a GPU"
+    np.testing.assert_array_equal(array.peek(), pattern(number, size), strict=True)
+
+
+def assert_numbered_on_host(array, number, size=SIZE):
+    assert type(array) is np.ndarray, f"{type(array)} is not on the host"
+    np.testing.assert_array_equal(array, pattern(number, size), strict=True)
+
+
+def take(source, **options):
+    return source.get(timeout=PATIENCE, **options)
+
+
+def put_numbered(q, *numbers, size=SIZE, device=None, **options):
+    for number in numbers:
+        q.put(numbered(number, size, device), timeout=PATIENCE, **options)
+
+
+def take_numbered(q, *numbers, size=SIZE):
+    for number in numbers:
+        assert_numbered(take(q), number, size)
+
+
+def assert_nothing_arrives(q):
+    with pytest.raises(queue.Empty):
+        q.get(timeout=A_WHILE)
+
+
+def blocks():
+    return cump.stats()["blocks"]
+
+
+def gpu_blocks():
+    return sum(arena["blocks"] for arena in cump.stats()["memory"] if arena["device"] != "cpu")
+
+
+def wait_for_blocks(count):
+    wait_until(lambda: blocks() == count, f"{count} blocks in use", PATIENCE)
+
+
+@contextlib.contextmanager
+def recorded_warnings():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
