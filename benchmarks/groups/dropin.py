@@ -80,7 +80,7 @@ def rows(options):
     yield Row(
         "Pool.apply, an int", "cpu", both(lambda name: time_apply(CONTEXTS[name].Pool, Integer(), options))
     )
-    yield Row("Process start and join", "cpu", both(lambda name: start_and_join(CONTEXTS[name], options)))
+    yield Row("start and join, no imports", "cpu", both(lambda name: start_and_join(CONTEXTS[name], options)))
     # torch's workers come from the warm server, which saves time here and changes nothing once they run.
     loaders = {
         "cump": {"multiprocessing_context": CONTEXTS["cump"], "collate_fn": cump.multiprocessing.collate},
