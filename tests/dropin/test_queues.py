@@ -1,0 +1,129 @@
+"""What the queues add to torch's, and ProcessPoolExecutor on top of them."""
+
+import os
+import queue
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import wait
+
+import pytest
+
+import cump.multiprocessing as mp
+from tests.support.leaks import descriptors
+from tests.support.processes import PATIENCE, die, in_fresh_interpreter, sleep_forever, wait_until
+from tests.support.tensors import MIB, finish_work, value_of
+from tests.support.usage import Usage
+
+
+def forward_and_hold(pipe, inbox, outbox):
+    tensor = inbox.get(timeout=PATIENCE)
+    outbox.put(tensor[1:])
+    outbox.join_thread()
+    pipe.send("forwarded")
+    sleep_forever()
+
+
+def test_a_received_tensor_can_be_sent_on_and_a_killed_readers_memory_returns(children, torch, device):
+    usage = Usage()
+
+    def taken():
+        """A CUDA tensor is lent where it is, in torch's own memory."""
+        return torch.cuda.memory_allocated() if device == "cuda" else usage.used("cpu")
+
+    before = taken()
+    there, back = mp.Queue(), mp.Queue()
+    tensor = torch.zeros(MIB, device=device)
+    there.put(tensor)
+    reader, pipe = children.converse(forward_and_hold, there, back)
+    pipe.recv()
+    tail = back.get(timeout=PATIENCE)
+    tail.fill_(4)
+    finish_work(device)
+    assert (tensor[0].item(), value_of(tensor[1:])) == (0, 4)
+    del tensor, tail
+    assert taken() >= before + 4 * MIB
+    children.kill(reader)
+    wait_until(lambda: taken() < before + MIB, "the tensor's release", 20)
+
+
+def test_neither_sender_nor_reader_keeps_a_descriptor_for_each_tensor(torch):
+    q = mp.Queue()
+    before = len(descriptors())
+    sent = [torch.full((4,), number) for number in range(500)]
+    for tensor in sent:
+        q.put(tensor)
+    received = [q.get() for _ in sent]
+    assert len(descriptors()) < before + 10
+    assert [value_of(tensor) for tensor in received] == list(range(500))
+
+
+def put_and_die(q):
+    q.put("last words")
+    die()
+
+
+def test_a_killed_producer_leaves_its_messages_and_then_a_plain_timeout(children):
+    q = mp.Queue()
+    children.run(put_and_die, q, exitcode=-9)
+    assert q.get(timeout=PATIENCE) == "last words"
+    with pytest.raises(queue.Empty) as caught:
+        q.get(timeout=0.3)
+    assert caught.type is queue.Empty
+
+
+def finish_one(q):
+    q.get()
+    q.close()
+    q.task_done()
+
+
+def test_a_closed_joinable_queue_still_counts_its_tasks(children):
+    q = mp.JoinableQueue()
+    q.put("work")
+    worker = children.start(finish_one, q)
+    q.close()
+    q.join()
+    children.join(worker)
+    with pytest.raises(ValueError, match="called too many times"):
+        q.task_done()
+
+
+def test_a_simple_queue_travels_in_a_message():
+    carrier, q = mp.Queue(), mp.SimpleQueue()
+    carrier.put(q)
+    carrier.get().put("hello")
+    assert q.get() == "hello"
+
+
+def test_a_closed_simple_queue_raises_what_a_closed_pipe_does():
+    q = mp.SimpleQueue()
+    q.close()
+    for call in (q.get, q.empty, lambda: q.put(1)):
+        with pytest.raises(OSError, match="handle is closed"):
+            call()
+
+
+def test_the_executors_descriptor_is_readable_exactly_from_a_put_until_its_message_is_read():
+    q = mp.SimpleQueue()
+    for number in range(2):
+        q.put(number)
+    for number in range(2):
+        assert wait([q._reader], 0)
+        assert q._reader.recv() == number
+    assert not wait([q._reader], 0)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="max_tasks_per_child is new in Python 3.11")
+@in_fresh_interpreter
+def test_an_executor_does_not_take_a_retiring_worker_for_a_crash():
+    with ProcessPoolExecutor(1, mp.get_context(), max_tasks_per_child=1) as executor:
+        assert len({executor.submit(os.getpid).result(PATIENCE) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+@in_fresh_interpreter
+def test_an_executor_reports_a_killed_worker(method):
+    with ProcessPoolExecutor(2, mp.get_context(method)) as executor:
+        assert list(executor.map(abs, range(0, -200, -1))) == list(range(200))
+        assert isinstance(executor.submit(die).exception(PATIENCE), BrokenProcessPool)
