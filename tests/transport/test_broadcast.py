@@ -77,6 +77,7 @@ def test_a_late_subscriber_sees_only_what_is_put_afterwards():
 def test_with_drop_oldest_a_late_subscriber_starts_at_the_newest_message(device):
     broadcast = cump.Broadcast(2, overflow="drop_oldest")
     put_values(broadcast, [1, 2, 3], device)
+    finish_work(device)  # Only a message whose copy has run evicts an older one.
     first = broadcast.subscribe()
     assert get_values(first, 1) == [3]
     assert first.empty()

@@ -153,8 +153,9 @@ def test_drop_oldest_keeps_the_newest_and_counts_the_rest(device, bound, usage):
     q = cump.Queue(overflow="drop_oldest", **bound)
     for value in range(10):
         q.put_nowait(filled(value, device, 100 * KIB))
-    assert q.dropped == 7
+    finish_work(device)
     assert get_values(q, 3) == [7, 8, 9]
+    assert q.dropped == 7
     usage.wait_until_released()
 
 
