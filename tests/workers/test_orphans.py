@@ -12,7 +12,7 @@ from tests.workers.harness import job, wait_until_gone
 PRELUDE = """
 import ctypes, os, signal, sys, time
 import cump
-from cump._workers import settings
+from cump._workers import lifeline, settings
 from cump._workers.process import SupervisedProcess
 from tests.workers.harness import announce, start_outsider
 
@@ -36,7 +36,7 @@ PROGRAMS = {
     "Process": PROCESSES,
     "spawn": "cump.spawn(work, nprocs=2)",
     "preload": "start(lambda rank: SupervisedProcess(settings.plan(1, preload=['json'])[0], work, (rank,)))",
-    "no pidfd": f"cump._core.open_pidfd = lambda pid: -1; {PROCESSES}",
+    "no pidfd": f"cump._core.open_pidfd = lambda pid: -1; lifeline.has_pidfd.cache_clear(); {PROCESSES}",
 }
 
 
