@@ -58,10 +58,10 @@ def share_(tensor_or_module: _T) -> _T:
 
 def is_shared(tensor: Any) -> bool:
     """Whether `tensor` travels by reference when no `share` is given."""
-    span = _adapter_of(tensor).locate(tensor)
-    if span is not None:
+    adapter = _adapter_of(tensor)
+    if span := adapter.locate(tensor):
         return span.is_shared
-    return getattr(tensor, "is_cpu", False) and not tensor.is_sparse and bool(tensor.is_shared())
+    return adapter.is_shared_in_place is not None and adapter.is_shared_in_place(tensor)
 
 
 def record_stream(tensor: Any, stream: Any) -> None:

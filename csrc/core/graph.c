@@ -96,8 +96,10 @@ void cump_hold_drop(cump_ref hold)
     count_hold(record, -1);
     if (record->flags & CUMP_HOLD_SENDING)
         cump_queue_end_send(target);
-    if (record->flags & CUMP_HOLD_PRODUCER)
-        cump_queue_lose_producer(target, CUMP_LOAD(CUMP_MEMBER_AT(record->owner)->fate) == CUMP_FATE_FAILED);
+    if (record->flags & CUMP_HOLD_PRODUCER) {
+        const struct cump_member *owner = CUMP_MEMBER_AT(record->owner);
+        cump_queue_lose_producer(target, CUMP_LOAD(owner->fate) == CUMP_FATE_FAILED ? owner : NULL);
+    }
     if (record->flags & CUMP_HOLD_READER)
         cump_queue_unsubscribe(target);
     cump_record_free(hold);

@@ -53,11 +53,6 @@ int cump_handle_subscribe(struct cump_lease *broadcast, struct cump_lease **leas
     if (status < 0)
         return status;
     status = cump_queue_subscribe((cump_ref)broadcast->object, cump_self, &hold);
-    if (status < 0 && hold) {
-        cump_ledger_roll_back();
-        cump_hold_drop(hold);
-        cump_ledger_commit();
-    }
     return end(status, hold, lease, wait);
 }
 

@@ -21,7 +21,14 @@
 #define SYS_pidfd_open 434
 #endif
 
-enum { STAT_PARENT = 4, STAT_THREADS = 20, STAT_EXIT_CODE = 52 }; /* fields of /proc/PID/stat */
+enum {
+    STAT_PARENT = 4,
+    STAT_FLAGS = 9,
+    STAT_THREADS = 20,
+    STAT_EXIT_CODE = 52
+}; /* fields of /proc/PID/stat */
+
+#define FORKED_WITHOUT_EXEC 0x40
 
 static int spawn(char *const argv[], char *const env[], posix_spawn_file_actions_t *actions, short flags)
 {
@@ -139,6 +146,8 @@ bool cump_process_read(pid_t pid, struct cump_process_state *state)
         long long value = strtoll(at, &at, 10);
         if (field == STAT_PARENT)
             state->parent = (pid_t)value;
+        else if (field == STAT_FLAGS) /* no flags at all: a sandbox that does not say */
+            state->is_forked = value == 0 || value & FORKED_WITHOUT_EXEC;
         else if (field == STAT_THREADS)
             state->has_ended = is_zombie && value <= 1;
         else if (field == STAT_EXIT_CODE)

@@ -18,6 +18,7 @@ int cump_pidfd_open(pid_t pid);
 /* What /proc says of a process. */
 struct cump_process_state {
     pid_t parent;
+    bool is_forked; /* and has not called exec since */
     bool has_ended;
     int wait_status; /* of one that has ended */
 };

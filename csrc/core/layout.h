@@ -137,7 +137,8 @@ struct cump_queue_options {
 
 struct cump_queue {
     struct cump_object object;
-    uint32_t producers, deaths;        /* of a subscription, its broadcast's count */
+    uint32_t producers, deaths; /* of a subscription, its broadcast's count */
+    int32_t last_dead_pid;
     uint32_t unreported_losses;        /* the next reader warns of these */
     uint64_t count, bytes;             /* published and undelivered */
     uint64_t reserved, reserved_bytes; /* admitted, and still being written */

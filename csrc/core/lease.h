@@ -112,9 +112,12 @@ int cump_release_flush(struct cump_wait *wait);
 /* Waits until no message of this process is in flight. */
 int cump_release_await_flights(struct cump_wait *wait);
 
-/* Passes each returned cookie to `drop`. A thread can wait for ones that no call has come to take. */
+/* Passes each returned cookie to `drop`. */
 void cump_release_take_cookies(void (*drop)(void *cookie));
-void cump_release_await_cookies(void);
+
+/* For the sweeper, a thread that takes the cookies which no call comes for. False once it is dismissed. */
+bool cump_release_await_cookies(void);
+void cump_release_dismiss_sweeper(void);
 
 int cump_janitor_start(void);
 void cump_release_resume_child(void);

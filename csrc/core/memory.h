@@ -82,6 +82,13 @@ struct cump_extent {
     const char *from;
     size_t bytes;
 };
-void cump_host_copy(const struct cump_extent *extents, size_t count);
+void cump_host_copy(const struct cump_extent *extents, size_t count, bool may_use_team);
+
+/* The OpenMP runtime of a framework, whose threads can copy that framework's tensors. */
+struct cump_team {
+    void (*parallel)(void (*run)(void *), void *argument, unsigned threads, unsigned flags);
+    int (*max_threads)(void), (*size)(void), (*rank)(void);
+};
+void cump_host_use_team(const struct cump_team *team);
 
 #endif

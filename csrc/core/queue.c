@@ -138,28 +138,18 @@ int cump_queue_subscribe(cump_ref broadcast, cump_ref member, cump_ref *hold)
         .flags = CUMP_QUEUE_SUBSCRIPTION | (source->options.flags & CUMP_QUEUE_DROP_OLDEST),
     };
     memcpy(options.label, source->options.label, sizeof options.label);
-    cump_ref new_hold = 0;
-    int status = cump_queue_open(&options, member, &new_hold);
+    int status = cump_queue_open(&options, member, hold);
     if (status < 0)
         return status;
 
-    cump_ref queue = CUMP_HOLD_AT(new_hold)->target;
+    cump_ref queue = CUMP_HOLD_AT(*hold)->target;
     CUMP_QUEUE_AT(queue)->broadcast = broadcast;
     CUMP_QUEUE_AT(queue)->next_subscription = source->first_subscription;
     CUMP_SET(source->first_subscription, queue);
     CUMP_SET(source->subscriptions, source->subscriptions + 1);
     cump_object_retain(broadcast);
-    cump_ledger_commit();
-    *hold = new_hold;
-
-    cump_queue_evict(broadcast);
-    CUMP_EACH_HOLD (entry, broadcast) {
-        status = append(queue, CUMP_HOLD_AT(entry)->target, NULL);
-        if (status < 0)
-            break;
-        cump_ledger_commit();
-    }
-    return status;
+    cump_ref newest = source->object.last_hold;
+    return newest ? append(queue, CUMP_HOLD_AT(newest)->target, NULL) : CUMP_OK;
 }
 
 /* As many as fit one transaction. Any more go with the subscription's last handle. */
@@ -204,11 +194,13 @@ void cump_queue_shut_down(cump_ref queue)
     wake_all_readers(queue);
 }
 
-void cump_queue_lose_producer(cump_ref queue, bool has_died)
+void cump_queue_lose_producer(cump_ref queue, const struct cump_member *dead)
 {
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
-    if (has_died)
+    if (dead) {
         CUMP_SET(record->deaths, record->deaths + 1);
+        CUMP_SET(record->last_dead_pid, CUMP_LOAD(dead->pid));
+    }
     if (record->deaths && record->producers == 0)
         wake_all_readers(queue);
 }

@@ -10,7 +10,6 @@ bool cump_signal_has_landed(const struct cump_signal *signal, cump_ref sender);
 /* Makes a queue, or finds the one with the same name. */
 int cump_queue_open(const struct cump_queue_options *options, cump_ref member, cump_ref *hold);
 
-/* Commits as it goes; `hold` is set once the subscription exists, even if this then fails. */
 int cump_queue_subscribe(cump_ref broadcast, cump_ref member, cump_ref *hold);
 
 /* Takes a subscription out of its broadcast; does nothing to any other queue. */
@@ -20,7 +19,9 @@ void cump_queue_unsubscribe(cump_ref queue);
 struct cump_queue *cump_queue_source(cump_ref queue);
 
 void cump_queue_shut_down(cump_ref queue);
-void cump_queue_lose_producer(cump_ref queue, bool has_died);
+
+/* `dead` is the producer if it was killed or failed, and otherwise NULL. */
+void cump_queue_lose_producer(cump_ref queue, const struct cump_member *dead);
 
 /* What the fullest reader has yet to get. */
 uint64_t cump_queue_size(cump_ref queue);

@@ -96,7 +96,7 @@ static void become_reader(struct cump_lease *lease)
     uint32_t flags = CUMP_HOLD_AT(lease->hold)->flags;
     if (flags & CUMP_HOLD_PRODUCER && !lease->has_put) {
         cump_hold_set_flags(lease->hold, 0);
-        cump_queue_lose_producer(queue, false);
+        cump_queue_lose_producer(queue, NULL);
     }
     if (CUMP_QUEUE_AT(queue)->broadcast && !(flags & CUMP_HOLD_READER))
         cump_hold_set_flags(lease->hold, CUMP_HOLD_READER);
@@ -115,9 +115,11 @@ static int verdict_on_empty(const struct cump_receipt *receipt)
         return CUMP_OK;
     if (!receipt->is_peek)
         receipt->queue->deaths_reported = source->deaths;
-    return CUMP_FAIL(CUMP_PRODUCER_DIED,
-                     "the queue is empty, a process that fed it was killed or failed, and no other is left; "
-                     "see that process's exit code, and start another or stop reading");
+    return CUMP_FAIL(
+        CUMP_PRODUCER_DIED,
+        "the queue is empty, a process that fed it (pid %d) was killed or failed, and no other is left; "
+        "see that process's exit code, and start another or stop reading",
+        source->last_dead_pid);
 }
 
 /* Leaves the message, and the wake that it caused, to another reader. */

@@ -25,7 +25,7 @@ static struct release {
     /* Atomics. */
     uint32_t counts[CUMP_LEASE_STATES]; /* incoming or waiting */
     uint32_t calls;
-    uint32_t has_janitor, janitor_is_idle;
+    uint32_t has_janitor, janitor_is_idle, is_sweeper_dismissed;
     struct cump_bell cookies;
 } release = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -235,11 +235,20 @@ void cump_release_take_cookies(void (*drop)(void *cookie))
     }
 }
 
-void cump_release_await_cookies(void)
+bool cump_release_await_cookies(void)
 {
-    uint32_t seen = CUMP_LOAD(release.cookies.rings);
-    while (CUMP_LOAD(release.cookies.rings) == seen && !CUMP_LOAD(release.returned))
+    for (;;) {
+        uint32_t seen = CUMP_LOAD(release.cookies.rings);
+        if (CUMP_LOAD(release.is_sweeper_dismissed) || CUMP_LOAD(release.returned))
+            return !CUMP_LOAD(release.is_sweeper_dismissed);
         cump_bell_sleep(&release.cookies, seen, 3600 * CUMP_SECOND);
+    }
+}
+
+void cump_release_dismiss_sweeper(void)
+{
+    CUMP_STORE(release.is_sweeper_dismissed, true);
+    cump_bell_ring(&release.cookies);
 }
 
 static bool has_work(void)

@@ -22,6 +22,7 @@ struct cump_parcel {
     uint64_t bytes; /* what it counts for against max_bytes */
     uint64_t gpus, lane, tag;
     bool is_fragile;
+    bool may_use_team;       /* see cump_host_copy */
     struct cump_lease *desk; /* optional: cleared as the message is published */
 
     struct cump_lease *flight; /* the sender's hold. The caller fills in its signal and cookie */

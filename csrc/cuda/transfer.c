@@ -177,7 +177,7 @@ static int run(const struct job *job, struct cump_wait *wait)
         struct cump_copy like = {.source = &cump_host_memory, .cargo = i};
         size_t count = select_extents(job->parcel, job->copies, job->count, &like, job->extents);
         if (memory == &cump_host_memory)
-            cump_host_copy(job->extents, count);
+            cump_host_copy(job->extents, count, job->parcel->may_use_team);
         else if (count > 0)
             status = copy_and_wait(cump_gpu_of(memory), UPLOAD, NULL, job->extents, count);
     }

@@ -114,6 +114,8 @@ int cump_need_sweeper(struct cump_state *state)
     if (state->has_sweeper)
         return 0;
     state->has_sweeper = true;
+    if (state->is_finishing)
+        return 0;
     PyObject *result = PyObject_CallNoArgs(state->start_sweeper);
     Py_XDECREF(result);
     return result ? 0 : -1;

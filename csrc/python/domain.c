@@ -142,6 +142,7 @@ static PyObject *finish(PyObject *module, PyObject *unused)
     struct cump_call call = CUMP_CALL_FOREVER;
     int status = CUMP_OK;
     state->is_finishing = true;
+    cump_release_dismiss_sweeper();
     if (state->has_sweeper) /* else no GPU tensor was ever sent */
         CUMP_RUN(&call, status, finish_sending(&call.wait));
     return cump_none_or_raise(state, status);
@@ -163,9 +164,9 @@ static PyObject *sweep(PyObject *module, PyObject *unused)
     (void)unused;
     struct cump_call call = CUMP_CALL_FOREVER;
     cump_call_detach(&call);
-    cump_release_await_cookies();
+    bool goes_on = cump_release_await_cookies();
     cump_call_end(&call);
-    Py_RETURN_NONE;
+    return PyBool_FromLong(goes_on);
 }
 
 static PyObject *trim(PyObject *module, PyObject *unused)

@@ -34,6 +34,7 @@
     X(to_dlpack)        \
     X(from_dlpack)      \
     X(is_torch_shared)  \
+    X(is_gpu_shared)    \
     X(exact_dtypes)     \
     X(tensor_checks)
 

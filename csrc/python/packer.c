@@ -80,6 +80,7 @@ static int add_copy(struct cump_packer *packer, const struct source *source, uin
     if (!copy)
         return -1;
     *copy = (struct cump_copy){source->memory, source->stream, source->start, bytes, cargo, offset};
+    packer->has_torch_source |= source->kind == CUMP_PART_TORCH && source->memory == &cump_host_memory;
     packer->has_gpu_source |= source->memory != &cump_host_memory;
     return 0;
 }
@@ -259,10 +260,14 @@ static bool has_more_than_values(struct cump_state *state, PyObject *tensor)
     return false;
 }
 
-static bool is_shared_by_torch(struct cump_state *state, PyObject *tensor)
+/* Whether a storage outside cump's memory is shared all the same. */
+static bool is_shared_in_place(struct cump_state *state, PyObject *tensor, bool is_cuda)
 {
+    PyObject *ask = is_cuda ? state->is_gpu_shared : state->is_torch_shared;
+    if (!ask)
+        return false;
     PyObject *storage = PyObject_CallMethodNoArgs(tensor, state->untyped_storage);
-    bool is_shared = is_not_false(storage ? PyObject_CallOneArg(state->is_torch_shared, storage) : NULL);
+    bool is_shared = is_not_false(storage ? PyObject_CallOneArg(ask, storage) : NULL);
     Py_XDECREF(storage);
     return is_shared;
 }
@@ -291,7 +296,7 @@ static int offer_exported(struct cump_packer *packer, PyObject *tensor, PyObject
     int64_t item = exported->type.bits / 8;
     int64_t bytes = cump_dense_bytes(source.dimensions, source.shape, source.strides, item, item);
     if (bytes <= 0 || goes_by_reference(packer, source.start) ||
-        (is_host && packer->share == Py_None && is_shared_by_torch(cump_state_of(packer), tensor)) ||
+        (packer->share == Py_None && is_shared_in_place(cump_state_of(packer), tensor, is_cuda)) ||
         (is_cuda && cump_py_torch_stream(exported->device_id, &source.stream) < 0))
         return PyErr_Occurred() ? -1 : 0;
     source.bytes = (uint64_t)bytes;

@@ -34,7 +34,7 @@ struct cump_packer {
     struct cump_vector parts, copies, attachments;
     struct cump_cargo cargo[CUMP_MAX_CARGO];
     uint64_t bytes, gpus;
-    bool is_fragile, has_gpu_source;
+    bool is_fragile, has_gpu_source, has_torch_source;
 };
 
 struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *call, PyObject *share);

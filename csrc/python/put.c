@@ -79,6 +79,7 @@ static int send_packed(struct cump_packer *packer, struct cump_parcel parcel)
     parcel.attachment_count = (uint32_t)(packer->attachments.used / sizeof(struct cump_lease *));
     parcel.bytes = packer->bytes;
     parcel.gpus = packer->gpus;
+    parcel.may_use_team = packer->has_torch_source;
     parcel.is_fragile = packer->is_fragile;
 
     /* A source on a GPU is read later, so it is kept from its allocator until then. */

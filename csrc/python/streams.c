@@ -1,6 +1,8 @@
-/* Finds the calling thread's current CUDA streams. torch has a C function for it, which suits a deleter
- * that runs with no GIL; other frameworks are asked in Python. */
+/* What C borrows from the frameworks: torch's CPU threads, and the calling thread's current CUDA streams.
+ * torch has a C function for those, which suits a deleter with no GIL; the others are asked in Python. */
 #include "module.h"
+
+#include <dlfcn.h>
 
 typedef int32_t torch_stream_finder(int32_t ordinal, void **stream);
 
@@ -72,7 +74,27 @@ static PyObject *torch_stream(PyObject *module, PyObject *argument)
     return PyLong_FromVoidPtr(stream);
 }
 
+/* use_team(path): copies torch tensors with the OpenMP threads of that loaded library, if it has them. */
+static PyObject *use_team(PyObject *module, PyObject *path)
+{
+    (void)module;
+    const char *name = PyBytes_AsString(path);
+    void *library = name ? dlopen(name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    if (!library)
+        return name ? Py_NewRef(Py_None) : NULL;
+    struct cump_team team = {
+        .parallel = (__typeof__(team.parallel))dlsym(library, "GOMP_parallel"),
+        .max_threads = (int (*)(void))dlsym(library, "omp_get_max_threads"),
+        .size = (int (*)(void))dlsym(library, "omp_get_num_threads"),
+        .rank = (int (*)(void))dlsym(library, "omp_get_thread_num"),
+    };
+    if (team.parallel && team.max_threads && team.size && team.rank)
+        cump_host_use_team(&team);
+    Py_RETURN_NONE;
+}
+
 PyMethodDef cump_stream_functions[] = {
+    {"use_team", use_team, METH_O, NULL},
     {"use_torch_streams", use_torch_streams, METH_O, NULL},
     {"use_other_streams", use_other_streams, METH_O, NULL},
     {"torch_stream", torch_stream, METH_O, NULL},

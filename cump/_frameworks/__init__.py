@@ -25,6 +25,8 @@ class Adapter(NamedTuple):
     current_stream: Callable[[int], int] | None = None
     """The calling thread's stream on a GPU. torch has none here, because C asks it directly."""
     empty_cache: Callable[[], None] | None = None
+    is_shared_in_place: Callable[[Any], bool] | None = None
+    """Whether a value outside cump's memory travels by reference all the same."""
 
 
 _BY_PACKAGE = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jaxlib": "jax"}
@@ -56,6 +58,12 @@ def adapter_for(kind: type) -> Adapter | None:
         if name := _BY_PACKAGE.get(str(base.__module__).partition(".")[0]):
             load(name)
     return next((adapter for adapter in _adapters if issubclass(kind, adapter.types)), None)
+
+
+def is_on_gpu(value: Any) -> bool:
+    if not adapter_for(type(value)):
+        return False
+    return bool(value.is_cuda if hasattr(value, "is_cuda") else hasattr(value, "__cuda_array_interface__"))
 
 
 def _current_streams(ordinal: int) -> list[int]:

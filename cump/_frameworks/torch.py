@@ -145,6 +145,12 @@ def _locate(value: Any) -> _core.Span | None:
     return torch_storage.locate(value)
 
 
+def _is_shared_in_place(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor):
+        return torch_storage.is_shared_in_place(value)
+    return torch_storage.is_strided(value) and torch_storage.is_shared_in_place(value.untyped_storage())
+
+
 def _empty_cache() -> None:
     if _torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -172,7 +178,9 @@ def _install() -> None:
         ForkingPickler.register(kind, _reduce_for_other_queues)
     torch_storage.install()
     types = (torch.Tensor, torch.UntypedStorage)
-    _frameworks.register(_frameworks.Adapter(types, _reduce, _locate, empty_cache=_empty_cache))
+    _frameworks.register(
+        _frameworks.Adapter(types, _reduce, _locate, None, _empty_cache, _is_shared_in_place)
+    )
 
 
 _install()

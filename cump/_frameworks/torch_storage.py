@@ -25,6 +25,7 @@ _torch: Any = torch  # For its private and untyped parts.
 Storage = Any  # torch.UntypedStorage, most of whose methods are untyped.
 
 _ALIGNMENT = 256
+_LIBRARIES = os.path.join(os.path.dirname(torch.__file__), "lib")
 
 is_shared_by_torch = _torch._C.StorageBase.is_shared
 _torch_share_memory = torch.UntypedStorage.share_memory_
@@ -37,7 +38,7 @@ def start_cuda() -> None:
     if torch.version.cuda is None:
         raise DeviceError("this build of torch has no CUDA; make the queue with device='cpu'")
     _torch.cuda.init()
-    library = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so"))
+    library = ctypes.CDLL(os.path.join(_LIBRARIES, "libtorch_cuda.so"))
     _core.use_torch_streams(
         ctypes.cast(library.aoti_torch_get_current_cuda_stream, ctypes.c_void_p).value or 0
     )
@@ -134,11 +135,16 @@ def _move(groups: Sequence[tuple[Storage, Sequence[torch.Tensor]]], device: int)
         _repoint(storage, tensors, new)
 
 
+def is_shared_in_place(storage: Storage) -> bool:
+    """Whether a storage outside cump's memory is shared all the same: by torch, or by always being lent."""
+    return hasattr(storage, "_cump_lends") if storage.is_cuda else bool(is_shared_by_torch(storage))
+
+
 def _needs_moving(storage: Storage) -> bool:
     if span := locate(storage):
         span.mark_shared()
         return False
-    return storage.nbytes() > 0 and (storage.is_cuda or not is_shared_by_torch(storage))
+    return storage.nbytes() > 0 and not is_shared_in_place(storage)
 
 
 def share(tensors: Sequence[torch.Tensor]) -> None:
@@ -157,10 +163,8 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
         if _can_move(storage, users):
             movable[_device_of(storage)].append((storage, users))
         elif storage.is_cuda:
-            raise DeviceError(
-                f"torch {torch.__version__} can't move a CUDA tensor with other views, such as a state_dict "
-                "or a graph's saved tensors. Share it before making those, or lend it with share=True"
-            )
+            storage._cump_lends = True  # Its other views can't follow it, so it stays and is always lent.
+            _core.configure(is_gpu_shared=is_shared_in_place)
         else:
             storage._share_fd_cpu_()  # torch's own move takes the views along.
     for device, group in movable.items():
@@ -172,7 +176,7 @@ def goes_by_reference(storage: Storage, rule: bool | None) -> bool:
         return rule and storage.nbytes() > 0
     if span := locate(storage):
         return span.is_shared
-    return storage.nbytes() > 0 and not storage.is_cuda and bool(is_shared_by_torch(storage))
+    return storage.nbytes() > 0 and is_shared_in_place(storage)
 
 
 def _lend(storage: Storage) -> _core.Span | None:
@@ -254,6 +258,7 @@ def _is_shared(storage: Storage) -> bool:
 
 def install() -> None:
     """Teach torch that cump's memory is shared already, or it would quietly move a tensor off its block."""
+    _core.use_team(os.fsencode(os.path.join(_LIBRARIES, "libtorch_cpu.so")))
     _torch.UntypedStorage.share_memory_ = _share_memory
     _torch.UntypedStorage.is_shared = _is_shared
     ForkingPickler.register(torch.UntypedStorage, _reduce_for_other_queues)

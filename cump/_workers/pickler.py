@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from cump import _frameworks
 from cump._pickling import MessagePickling
 from cump._workers import functions, namespaces
 from cump._workers.fingerprint import IMMUTABLE, fingerprint
@@ -150,6 +151,19 @@ class ToParent(_CodePickler):
 
 class TaskPickler(MessagePickling, _ToWorker):
     """For messages from a parent to its workers."""
+
+
+class HostArgumentsPickler(TaskPickler):
+    """For a worker that sees no GPU, where an ordinary CUDA tensor can only be a snapshot."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not (self.share and _frameworks.is_on_gpu(obj)):
+            return super().reducer_override(obj)
+        self.share = None
+        try:
+            return super().reducer_override(obj)
+        finally:
+            self.share = True
 
 
 class ReplyPickler(MessagePickling, ToParent):

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import cump
 from cump import _core, _lifecycle
 from cump._workers import child, interpreter, lifeline, namespaces, output, preload
-from cump._workers.pickler import TaskPickler
+from cump._workers.pickler import HostArgumentsPickler, TaskPickler
 from cump._workers.settings import HOST
 
 if TYPE_CHECKING:
@@ -122,13 +122,15 @@ class Popen:
 
     def _send(self, worker: Any, temporary: contextlib.ExitStack) -> bytes:
         """Put the process object in a queue of its own, and return that queue, pickled."""
-        box = cump.Queue(share=True, device="cpu" if worker._cump_settings.device == HOST else None)
+        is_on_host = worker._cump_settings.device == HOST
+        box = cump.Queue(share=True, device="cpu" if is_on_host else None)
         temporary.callback(box.close)
         outer = context.get_spawning_popen()
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             # The arguments go first, so that one which is also a global of the target is still shared.
-            box._put((worker._args, worker._kwargs, worker), pickler=TaskPickler)
+            pickler = HostArgumentsPickler if is_on_host else TaskPickler
+            box._put((worker._args, worker._kwargs, worker), pickler=pickler)
             return bytes(ForkingPickler.dumps(box))
         finally:
             context.set_spawning_popen(outer)
