@@ -1,0 +1,105 @@
+"""A Broadcast that spans the nodes of a torch.distributed group.
+
+    src ── put ─> its node's Broadcast ─> that node's subscriptions
+                     └─> relay ══ gloo or NCCL ══> relay ─> another node's Broadcast ─> its subscriptions
+
+A node is a domain. One rank of each node runs its relay, on a thread, over process groups of its own. The
+modules that need torch are imported only by a rank, so a worker that reads NumPy arrays never loads it.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import cump
+from cump import _devices
+from cump.distributed._node import Node, Subscription
+from cump.distributed._sealing import seal
+
+if TYPE_CHECKING:
+    from cump.distributed._member import Member
+
+__all__ = ["Broadcast"]
+
+
+class Broadcast(cump.Broadcast):
+    """Sends each message from rank `src` to subscribers on every node, crossing to each node once.
+
+    Every rank of `group` makes it, with the same options, which are cump.Broadcast's. `src` is a global rank,
+    as in torch.distributed.broadcast.
+    """
+
+    _LOCAL: ClassVar[Any] = (*cump.Broadcast._LOCAL, "_member")
+    _member: Member | None = None  # None in a process that was sent the handle.
+
+    def __init__(
+        self,
+        src: int = 0,
+        group: Any = None,
+        maxsize: int = 2,
+        *,
+        max_bytes: int | None = None,
+        overflow: str = "block",
+        device: Any = None,
+        share: bool | None = False,
+        name: str | None = None,
+    ) -> None:
+        from cump.distributed._meeting import meet
+
+        options = {"maxsize": maxsize, "max_bytes": max_bytes, "overflow": overflow, "device": device}
+        self._member = member = meet(src, group, options | {"share": share}, name)
+        self._node: Node = member.node
+        self._src, self._rank = member.src, member.rank
+        self._share = False
+        self._place = None if device is None else _devices.Place.of(device)
+        self._attach(self._node.channel._handle)
+
+    def _require_src(self, action: str) -> None:
+        self._handle.id  # noqa: B018 (raises if closed)
+        if self._rank != self._src:
+            raise ValueError(
+                f"only src, rank {self._src}, can {action} this broadcast; this is rank {self._rank}"
+            )
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None, *, share: Any = ...) -> None:
+        """Send a snapshot of `obj`. It crosses the network after this returns."""
+        self._require_src("put to")
+        if share is not ... and share is not False:
+            raise ValueError(f"memory can't be shared between nodes, so share must be False, not {share!r}")
+        try:
+            super().put(seal(obj), block, timeout)
+        except cump.ShutDown:
+            if reason := self._node.failure.read():
+                raise cump.DomainError(reason) from None
+            raise
+
+    def subscribe(self) -> Subscription:
+        """Receive what reaches this node from now on."""
+        return Subscription(self._handle.subscribe(), self._node.failure)
+
+    def shutdown(self) -> None:
+        """Refuse further puts. Readers on every node get what is left, and then ShutDown."""
+        self._require_src("shut down")
+        self._node.end()
+
+    def close(self) -> None:
+        """Leave in good order. Subscriptions are not affected.
+
+        On `src` it shuts the broadcast down, and waits until every node has every message. On a rank that
+        relays for its node, it waits until the last message has been handed to that node's subscriptions.
+        """
+        self._leave(None)
+
+    def _leave(self, cause: BaseException | None) -> None:
+        member, self._member = self._member, None
+        super().close()
+        vars(self).pop("_node", None)
+        if member and member.pid == os.getpid():
+            member.leave(cause)
+
+    def __enter__(self) -> Broadcast:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._leave(error)

@@ -1,0 +1,132 @@
+"""One rank's part in a broadcast, from its start to the rank's departure."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+from multiprocessing import util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import cump
+from cump import _core, _memory
+from cump.distributed._link import Pace
+from cump.distributed._node import Node
+from cump.distributed._relay import Relay
+
+_LEFT = float("inf")
+_BEAT = np.dtype(np.float64)
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"Z", b"X")
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    except OSError:
+        return False
+
+
+class Roll:
+    """The ranks of one node, each of which notes the time in shared memory to show that it still runs."""
+
+    def __init__(self, pids: dict[int, int]) -> None:
+        self._pids = pids
+        self._memory: Any = _memory.allocate(len(pids) * _BEAT.itemsize, _core.HOST)
+        for rank in pids:
+            self.note(rank, 0)
+
+    def _beats(self) -> np.ndarray[tuple[int], np.dtype[np.float64]]:
+        return np.ndarray((len(self._pids),), _BEAT, self._memory)
+
+    def note(self, rank: int, when: float) -> None:
+        self._beats()[list(self._pids).index(rank)] = when
+
+    def find_absent(self, patience: float) -> str | None:
+        beats = self._beats()
+        for index, (rank, pid) in enumerate(self._pids.items()):
+            if _has_ended(pid) and beats[index] != _LEFT:  # In this order: a rank notes, and then exits.
+                return f"rank {rank} (pid {pid}) has died; see its exit code, and restart the job"
+            if 0 < beats[index] < time.monotonic() - patience:
+                return f"rank {rank} (pid {pid}) has been stuck for {patience:g} s; restart the job"
+        return None
+
+
+class Member:
+    """Watches the node's other ranks and runs the relay, if it has one, until the broadcast ends."""
+
+    def __init__(self, rank: int, src: int, node: Node, roll: Roll, relay: Relay | None, pace: Pace) -> None:
+        self.rank, self.src, self.node, self.pid = rank, src, node, os.getpid()
+        self._roll, self._relay, self._pace = roll, relay, pace
+        self._has_left = threading.Event()
+        if relay or rank == src:  # Its readers then learn of its death even if no other rank is there to see.
+            node.channel._handle.command(_core.PRESUME_PRODUCER)
+        roll.note(rank, time.monotonic())
+        self._relaying = threading.Thread(target=relay.run if relay else None, name="cump-relay", daemon=True)
+        self._watching = threading.Thread(target=self._watch, name="cump-watch", daemon=True)
+        _members.add(self)
+        _leave_at_exit()
+        self._relaying.start()
+        self._watching.start()
+
+    def _watch(self) -> None:
+        with contextlib.suppress(cump.DomainError):
+            while not self._has_left.wait(self._pace.tick) and not self.node.ended.is_set():
+                self._roll.note(self.rank, time.monotonic())
+                if reason := self._roll.find_absent(self._pace.patience):
+                    self.node.fail(reason)
+        self._roll.note(self.rank, _LEFT)
+        self._relaying.join()
+        _members.discard(self)
+
+    def _fail(self, reason: str) -> None:
+        with contextlib.suppress(cump.DomainError):  # With the keeper gone, every reader knows.
+            self.node.fail(reason)
+
+    def leave(self, cause: BaseException | None) -> None:
+        """`cause` is what cut this rank's work short: SystemExit for a plain exit, and None for close()."""
+        try:
+            if cause is None:
+                if self.rank == self.src:
+                    self.node.end()
+            elif not isinstance(cause, SystemExit):
+                self._fail(f"rank {self.rank} failed with {type(cause).__name__}: {cause}")
+            elif self._relay or self.rank == self.src:
+                self._fail(
+                    f"rank {self.rank} exited while the broadcast needed it; call close() on every rank"
+                )
+            self._relaying.join()
+        finally:
+            if not self._relaying.is_alive():
+                self._has_left.set()
+                self._watching.join()
+        if cause is None and self._relay and self._relay.undelivered:
+            raise cump.DomainError(
+                f"{self._relay.undelivered} message(s) did not reach every node: {self._relay.failure}"
+            )
+
+
+_members: set[Member] = set()
+_exiting_pid = 0
+
+
+def _leave_all() -> None:
+    """A thread that is still inside a collective when the interpreter ends would abort the process."""
+    for member in list(_members):
+        if member.pid == os.getpid():
+            member.leave(getattr(sys, "last_value", None) or SystemExit())
+
+
+def _leave_at_exit() -> None:
+    global _exiting_pid
+    if _exiting_pid != os.getpid():
+        _exiting_pid = os.getpid()
+        atexit.register(_leave_all)
+        # A multiprocessing child waits for its own children first, and they may be waiting for this.
+        util.Finalize(None, _leave_all, exitpriority=20)

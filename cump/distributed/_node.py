@@ -1,0 +1,65 @@
+"""What the ranks and readers of one node share."""
+
+from __future__ import annotations
+
+import queue
+from typing import Any
+
+import cump
+from cump import _core
+
+
+class Failure:
+    """Why the broadcast ended early. It is kept apart from the messages, where it might wait for room."""
+
+    def __init__(self) -> None:
+        self._newest = cump.Broadcast(1, overflow="drop_oldest")
+
+    def write(self, reason: str) -> None:
+        self._newest.put(reason)
+
+    def read(self) -> str | None:
+        with self._newest.subscribe() as reasons:
+            try:
+                return str(reasons.get_nowait())
+            except queue.Empty:
+                return None
+
+
+class Node:
+    def __init__(self, channel: cump.Broadcast) -> None:
+        self.channel = channel
+        self.ended = cump.Event()
+        self.failure = Failure()
+
+    def end(self) -> None:
+        self.channel.shutdown()
+        self.ended.set()
+
+    def fail(self, reason: str) -> None:
+        """End with an error, unless the broadcast has ended already."""
+        if not self.ended.is_set():
+            self.failure.write(reason)
+            self.end()
+
+
+class Subscription(cump.Subscription):
+    """After the last message of a broadcast that failed, it raises ProducerDied once, and then ShutDown."""
+
+    _knows_of_failure = False
+
+    def __init__(self, handle: _core.Handle, failure: Failure) -> None:
+        super().__init__(handle)
+        self._failure = failure
+
+    def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
+        try:
+            return super().get(block, timeout, device=device)
+        except cump.ProducerDied:
+            self._knows_of_failure = True
+            raise
+        except cump.ShutDown:
+            if self._knows_of_failure or not (reason := self._failure.read()):
+                raise
+            self._knows_of_failure = True
+            raise cump.ProducerDied(reason) from None
