@@ -5,6 +5,7 @@ It has CuPy's shape, and site/cupy.py gives it CuPy's name, so that cump's own a
 
 import contextlib
 import ctypes
+import importlib
 import os
 import threading
 import types
@@ -213,3 +214,8 @@ def asarray(values, device=None):
     with _on(stream.device) as driver:
         check(driver.sim_fill(array.data.ptr, values.ctypes.data, values.nbytes, stream.ptr))
     return array
+
+
+# Whoever has a CuPy array has imported CuPy. pytest's own process has no use for the stand-in.
+if "SIM_SERVER" in os.environ:
+    importlib.import_module("cupy")

@@ -6,12 +6,12 @@ import enum
 import functools
 import itertools
 import os
+import types
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
 from pathlib import Path
 
 GPUS = (0, 1)
 MIB = 1 << 20
-CUDA_ERROR_OUT_OF_MEMORY = 2
 CUDA_ERROR_UNKNOWN = 999
 
 # Result and argument types, where ctypes' default of int won't do.
@@ -93,15 +93,11 @@ def calls():
         found[name.value.decode()] = count
 
 
-class Fault:
-    fired = False
-
-
 @contextlib.contextmanager
-def failing(function, nth=1, persistence=Persistence.ONCE, error=CUDA_ERROR_UNKNOWN):
+def failing(function, nth=1, persistence=Persistence.ONCE):
     """Fail the nth call of a driver function inside the block."""
-    fault = Fault()
-    library().sim_fail(function.encode(), nth, persistence, error)
+    fault = types.SimpleNamespace(fired=None)
+    library().sim_fail(function.encode(), nth, persistence, CUDA_ERROR_UNKNOWN)
     try:
         yield fault
     finally:

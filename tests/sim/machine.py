@@ -6,8 +6,8 @@ NumPy. So one interpreter starts with the path set, loads neither cump nor the d
     pytest ----request----> server --fork--> the test's body
     the test's body --request--^   `-fork--> a peer, which the body drives step by step
 
-Every process ends as an interpreter normally does. With SIM_QUICK_EXIT set, it runs its exit handlers and skips
-the teardown after them, which is most of a short process's cost.
+Every process ends as an interpreter normally does. With SIM_QUICK_EXIT set, it runs its exit handlers and
+skips the teardown after them, which is most of a short process's cost.
 """
 
 import atexit

@@ -3,7 +3,8 @@
 Each operation must give the right value or an error that names the cause. Nothing may hang or stay held, and
 once the driver works again, so must the operations that failed.
 
-Each trial takes a process, so by default one call of each function is failed. CUMP_SIM_SWEEP=all fails them all.
+Each trial takes a process, so by default one call of each function is failed.
+CUMP_SIM_SWEEP=all fails them all.
 """
 
 import contextlib
@@ -80,7 +81,7 @@ def gpus_are_empty():
 
 
 def endure(fault, operations):
-    """Run the operations under the fault. Yield how many are done; return the calls made and if any raised."""
+    """Run the operations under the fault. Yield how many are done; return the calls, and if any raised."""
     failed = []
     done = len(operations)
     with control.failing(*fault) if fault else contextlib.nullcontext(), recorded_warnings():

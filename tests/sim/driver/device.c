@@ -40,7 +40,7 @@ void sim_wake(void)
 
 void sim_path(char *path, size_t size, const char *folder, const char *name)
 {
-    snprintf(path, size, "%s/%s/%s", getenv("SIM_MACHINE"), folder, name);
+    (void)snprintf(path, size, "%s/%s/%s", getenv("SIM_MACHINE"), folder, name);
 }
 
 void sim_misuse(const char *format, ...)
@@ -48,10 +48,10 @@ void sim_misuse(const char *format, ...)
     char reason[256];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(reason, sizeof reason, format, arguments);
+    (void)vsnprintf(reason, sizeof reason, format, arguments);
     va_end(arguments);
 
-    fprintf(stderr, "simulated driver: %s\n", reason);
+    (void)fprintf(stderr, "simulated driver: %s\n", reason);
     abort();
 }
 

@@ -26,7 +26,7 @@ static struct {
 static struct tally *tally_of(const char *function)
 {
     char name[MAX_NAME];
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(function, "_"), function);
+    (void)snprintf(name, sizeof name, "%.*s", (int)strcspn(function, "_"), function);
     struct tally *tally = tallies;
     while (tally->name[0] && strcmp(tally->name, name) != 0)
         tally++;

@@ -53,7 +53,7 @@ static int slot_of(CUmodule module, const char *name)
         if (strcmp(module->slot_names[slot], name) == 0)
             return slot;
     REQUIRE(module->slot_count < MAX_SLOTS, "the kernel has too many names");
-    snprintf(module->slot_names[module->slot_count], MAX_NAME, "%s", name);
+    (void)snprintf(module->slot_names[module->slot_count], MAX_NAME, "%s", name);
     module->initial[module->slot_count] = strtoull(name, NULL, 0);
     return module->slot_count++;
 }

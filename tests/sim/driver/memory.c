@@ -17,7 +17,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { GRANULARITY = 2 << 20 };
+enum { GRANULARITY = 2 * 1024 * 1024 };
 
 /* The byte of an allocation's file that each kind of holder locks. */
 enum holder { CREATOR, BORROWER };
@@ -52,6 +52,11 @@ struct handle {
 
 static struct region *regions;
 static int live_handles;
+
+static unsigned bit_of(unsigned gpu)
+{
+    return 1U << gpu;
+}
 
 static bool contains(uintptr_t start, size_t size, uintptr_t address)
 {
@@ -94,7 +99,7 @@ static uintptr_t reserve_addresses(size_t size)
 static struct region *add_region(struct region fields)
 {
     struct region *region = malloc(sizeof *region);
-    REQUIRE(region, "out of host memory");
+    REQUIRE(region && fields.size, "a region is empty, or host memory is out");
     *region = fields;
     if (!region->address)
         region->address = reserve_addresses(region->size);
@@ -141,7 +146,7 @@ char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel)
     REQUIRE(sim_is_whole(address, size), "a stream touched unmapped memory: %zu bytes at %#lx", size,
             address);
     const struct region *region = find_memory(address);
-    bool allowed = region->access & (1U << gpu);
+    bool allowed = region->access & bit_of(gpu);
     if (by_kernel)
         allowed = allowed && contains(region->address, region->size, address);
     else if (!allowed)
@@ -171,11 +176,11 @@ static size_t size_of(int fd)
     return fstat(fd, &status) == 0 ? (size_t)status.st_size : 0;
 }
 
-static int open_allocation(const char *name, int flags)
+static int open_allocation(const char *name, unsigned flags)
 {
     char path[PATH_MAX];
     sim_path(path, sizeof path, "memory", name);
-    return open(path, O_RDWR | O_CLOEXEC | flags, 0600);
+    return open(path, (int)(flags | O_RDWR | O_CLOEXEC), 0600);
 }
 
 /* Bytes in use on a GPU, by every process of the machine. A file's name starts with its GPU. */
@@ -203,7 +208,7 @@ static CUresult create_allocation(int gpu, size_t size, char *name, int *fd)
     const char *limit = getenv("SIM_MEMORY");
     if (limit && sim_memory_used(gpu) + size > strtoull(limit, NULL, 10))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    snprintf(name, CU_IPC_HANDLE_SIZE, "%d-%d-%u", gpu, getpid(), serial++);
+    (void)snprintf(name, CU_IPC_HANDLE_SIZE, "%d-%d-%u", gpu, getpid(), serial++);
     *fd = open_allocation(name, O_CREAT | O_EXCL);
     REQUIRE(*fd >= 0, "can't create allocation %s", name);
     hold(*fd, CREATOR);
@@ -214,7 +219,7 @@ static CUresult create_allocation(int gpu, size_t size, char *name, int *fd)
 static CUresult allocate(CUdeviceptr *address, size_t size)
 {
     int gpu = sim_current()->gpu;
-    struct region fields = {.role = ALLOCATED, .size = size, .gpu = gpu, .access = 1U << gpu};
+    struct region fields = {.role = ALLOCATED, .size = size, .gpu = gpu, .access = bit_of(gpu)};
     TRY(sim_health(sim_current()));
     TRY(create_allocation(gpu, size, fields.name, &fields.fd));
     *address = add_region(fields)->address;
@@ -309,7 +314,7 @@ static CUmemGenericAllocationHandle new_handle(struct handle fields)
 /* A released handle is never freed, so that its use can be caught. */
 static struct handle *live_handle(CUmemGenericAllocationHandle value)
 {
-    struct handle *handle = (struct handle *)(uintptr_t)value;
+    struct handle *handle = sim_pointer(value);
     REQUIRE(handle && handle->fd >= 0, "a null or released allocation handle was used");
     return handle;
 }
@@ -379,7 +384,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
     int fd = (int)(intptr_t)shareable;
     char link[32];
     char path[PATH_MAX] = "";
-    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    (void)snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && readlink(link, path, sizeof path - 1) > 0 &&
                 strstr(path, "/memory/"),
             "descriptor %d is no exported allocation", fd);
@@ -453,7 +458,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
         TRY(gpu_at(descriptions[i].location, &gpu));
         if (gpu != region->gpu)
             return CUDA_ERROR_INVALID_DEVICE;
-        region->access = descriptions[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? 1U << gpu : 0;
+        region->access = descriptions[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit_of(gpu) : 0;
     }
     return CUDA_SUCCESS;
 }
@@ -478,7 +483,7 @@ CUresult cuMemHostRegister(void *start, size_t size, unsigned flags)
                                .bytes = pages == MAP_FAILED ? start : pages,
                                .fd = -1,
                                .gpu = gpu,
-                               .access = flags & CU_MEMHOSTREGISTER_PORTABLE ? ~0U : 1U << gpu});
+                               .access = flags & CU_MEMHOSTREGISTER_PORTABLE ? ~0U : bit_of(gpu)});
     return CUDA_SUCCESS;
 }
 
@@ -541,7 +546,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle handle, unsigne
     if (region && region->role == ALLOCATED)
         return CUDA_ERROR_INVALID_CONTEXT; /* a process can't open its own handle */
     if (!region) {
-        struct region fields = {.role = BORROWED, .gpu = gpu, .access = 1U << gpu};
+        struct region fields = {.role = BORROWED, .gpu = gpu, .access = bit_of(gpu)};
         memcpy(fields.name, handle.reserved, sizeof fields.name);
         fields.fd = open_allocation(fields.name, 0);
         REQUIRE(fields.fd >= 0, "cuIpcOpenMemHandle of something that was never a handle");

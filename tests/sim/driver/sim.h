@@ -30,14 +30,18 @@ struct CUctx_st {
     CUstream default_stream;
 };
 
+/* The driver's interface passes addresses and handles as integers. */
+static inline void *sim_pointer(uintptr_t value)
+{
+    return (void *)value; /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /* device.c: contexts, and the entry to every call */
 
-enum needs {
-    NEEDS_NOTHING = 0,
-    NEEDS_INIT = 1,
-    NEEDS_CONTEXT = 2 | NEEDS_INIT,
-    BREAKS_CAPTURE = 4, /* "potentially unsafe" during a capture, unless the thread's mode is relaxed */
-};
+#define NEEDS_NOTHING 0U
+#define NEEDS_INIT 1U
+#define NEEDS_CONTEXT (2U | NEEDS_INIT)
+#define BREAKS_CAPTURE 4U /* "potentially unsafe" during a capture, unless the thread's mode is relaxed */
 
 int sim_lock(void);
 void sim_unlock(const int *held);

@@ -243,7 +243,7 @@ static void run_copy(CUcontext context, const struct operation *copy)
 
 static void run_copy_to_pageable(CUcontext context, const struct operation *copy)
 {
-    memcpy((void *)(uintptr_t)copy->to, sim_resolve(copy->from, copy->size, context->gpu, false), copy->size);
+    memcpy(sim_pointer(copy->to), sim_resolve(copy->from, copy->size, context->gpu, false), copy->size);
 }
 
 static void run_write(CUcontext context, const struct operation *write)
@@ -273,7 +273,7 @@ static CUresult copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream)
         return synchronize(stream);
     }
     if (sim_kind_of(from) == PAGEABLE)
-        operation.payload = stage((const void *)from, size);
+        operation.payload = stage(sim_pointer(from), size);
     return sim_submit(stream, operation);
 }
 
