@@ -36,7 +36,7 @@ _adapters: list[Adapter] = []
 
 def register(adapter: Adapter) -> None:
     _adapters.append(adapter)
-    adapter_for.cache_clear()
+    _find_adapter.cache_clear()
     if adapter.current_stream:
         _core.use_other_streams(_current_streams)
 
@@ -53,11 +53,14 @@ def load_torch_if_imported() -> None:
 
 
 @functools.lru_cache(maxsize=512)
-def adapter_for(kind: type) -> Adapter | None:
+def _find_adapter(kind: type) -> Adapter | None:
     for base in kind.__mro__:
         if name := _BY_PACKAGE.get(str(base.__module__).partition(".")[0]):
             load(name)
     return next((adapter for adapter in _adapters if issubclass(kind, adapter.types)), None)
+
+
+adapter_for: Callable[[type], Adapter | None] = _find_adapter  # The cache's own type refuses a class.
 
 
 def is_on_gpu(value: Any) -> bool:
