@@ -1,18 +1,17 @@
 #include "lease.h"
 
 #include <errno.h>
-#include <search.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "allocator.h"
+#include "index.h"
 
 static struct {
     pthread_mutex_t lock; /* taken before the ledger's, and with it only for a fork */
     struct cump_lease *first;
-    void *by_address; /* a tsearch tree; a device's addresses and the host's never overlap */
-    cump_ref child;   /* the member that a fork is making */
+    cump_ref child; /* the member that a fork is making */
 } leases = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 struct cump_lease *cump_lease_new(void)
@@ -56,22 +55,6 @@ int cump_lease_take(cump_ref target, struct cump_lease **lease)
     return CUMP_OK;
 }
 
-static int compare_ranges(const void *left, const void *right)
-{
-    const struct cump_lease *a = left;
-    const struct cump_lease *b = right;
-    if ((uintptr_t)a->base + a->size <= (uintptr_t)b->base)
-        return -1;
-    return (uintptr_t)b->base + b->size <= (uintptr_t)a->base;
-}
-
-static void unindex(struct cump_lease *lease)
-{
-    if (lease->is_indexed)
-        tdelete(lease, &leases.by_address, compare_ranges);
-    lease->is_indexed = false;
-}
-
 /* Fails for a lease whose last user has just gone. */
 static bool try_retain(struct cump_lease *lease)
 {
@@ -98,22 +81,17 @@ static int locate_block(struct cump_lease *lease, struct cump_wait *wait)
     return CUMP_OK;
 }
 
-/* Returns the lease to use, which may be an earlier one; NULL if memory is out. */
+/* Returns the lease to use, which may be an earlier one. */
 static struct cump_lease *enter(struct cump_lease *lease)
 {
-    if (lease->base) {
-        struct cump_lease **slot = (struct cump_lease **)tsearch(lease, &leases.by_address, compare_ranges);
-        if (!slot)
-            return NULL;
-        if (*slot != lease && (*slot)->object == lease->object && try_retain(*slot))
-            return *slot;
-        /* In the way is a dying lease of the same memory, or another loan of it, which serves as well. */
-        if (*slot != lease && CUMP_LOAD((*slot)->users) == 0) {
-            unindex(*slot);
-            slot = (struct cump_lease **)tsearch(lease, &leases.by_address, compare_ranges);
-        }
-        lease->is_indexed = slot && *slot == lease;
-    }
+    struct cump_lease *other = lease->base ? cump_index_find(lease->base, lease->size) : NULL;
+    if (other && other->object == lease->object && try_retain(other))
+        return other;
+    /* In the way is a dying lease of the same memory, or another loan of it, which serves as well. */
+    if (other && CUMP_LOAD(other->users) == 0)
+        cump_index_remove(other);
+    if (lease->base && (!other || !cump_index_find(lease->base, lease->size)))
+        cump_index_add(lease);
     lease->next = leases.first;
     if (lease->next)
         lease->next->previous = lease;
@@ -130,8 +108,6 @@ int cump_lease_activate(struct cump_lease **lease, struct cump_wait *wait)
         pthread_mutex_lock(&leases.lock);
         *lease = enter(fresh);
         pthread_mutex_unlock(&leases.lock);
-        if (!*lease)
-            status = CUMP_FAIL(CUMP_NO_MEMORY, "malloc failed");
     }
     if (*lease != fresh)
         cump_release_begin(fresh); /* nobody has seen its memory, so there is nothing to fence */
@@ -155,7 +131,7 @@ void cump_lease_release(struct cump_lease *lease)
     if (!lease || CUMP_ADD(lease->users, -1) > 0)
         return;
     pthread_mutex_lock(&leases.lock);
-    unindex(lease);
+    cump_index_remove(lease);
     *(lease->previous ? &lease->previous->next : &leases.first) = lease->next;
     if (lease->next)
         lease->next->previous = lease->previous;
@@ -175,12 +151,10 @@ void cump_lease_release(struct cump_lease *lease)
 
 struct cump_lease *cump_lease_find(const void *address)
 {
-    struct cump_lease key;
-    key.base = (char *)address;
-    key.size = 1;
     pthread_mutex_lock(&leases.lock);
-    struct cump_lease **slot = (struct cump_lease **)tfind(&key, &leases.by_address, compare_ranges);
-    struct cump_lease *lease = slot && try_retain(*slot) ? *slot : NULL;
+    struct cump_lease *lease = cump_index_find(address, 1);
+    if (lease && !try_retain(lease))
+        lease = NULL;
     pthread_mutex_unlock(&leases.lock);
     return lease;
 }
@@ -294,7 +268,7 @@ static void resume_child(void)
             lease->hold = lease->child_hold;
         } else {
             lease->state = CUMP_LEASE_VOID;
-            unindex(lease);
+            cump_index_remove(lease);
         }
         lease->has_put = false;
     }

@@ -40,8 +40,9 @@ struct cump_lease {
     char *base;
     uint64_t size;
     bool is_indexed;
-    bool is_shared;            /* all of it is passed on by reference */
-    struct cump_range *shared; /* or these parts are; under the leases' lock, as is `streams` */
+    struct cump_lease *lower, *higher; /* in the index */
+    bool is_shared;                    /* all of it is passed on by reference */
+    struct cump_range *shared;         /* or these parts are; under the leases' lock, as is `streams` */
     uint32_t shared_count;
 
     /* Of device memory. */

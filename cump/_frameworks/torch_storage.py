@@ -232,7 +232,7 @@ def reduce(storage: Storage, rule: bool | None) -> Any:
         return _torch_reduce_storage(storage)  # A named file, of the file_system strategy.
     if span is None:
         raise DeviceError(
-            f"the driver can't lend this memory on {_devices.name(device)}; move the tensor with cump.share_, "
+            f"the driver can't lend this memory on {_devices.name(device)}; use cump.share_, "
             "or send a snapshot with share=False"
         )
     span.stream = _stream(device)

@@ -91,8 +91,7 @@ class Pool:
             [worker.device == settings.HOST for worker in plan], self._share, retries
         )
         self._supervisor = Supervisor(self._dispatcher, rules, tuple(initargs), self._start_worker)
-        self._supervisor.start(plan)
-        util.Finalize(self, self._supervisor.terminate, exitpriority=15)
+        self._supervisor.start(plan, util.Finalize(self, self._supervisor.terminate, exitpriority=15).cancel)
 
     @staticmethod
     def _start_worker(

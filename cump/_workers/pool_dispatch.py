@@ -69,7 +69,7 @@ class Dispatcher:
         if isinstance(self.failure, pool_task.PoolEnded) or (self.is_closed and not self.failure):
             raise ValueError("Pool not running")
         if self.failure:
-            raise self.failure
+            raise self.failure.with_traceback(None)
 
     @contextlib.contextmanager
     def feeding(self) -> Iterator[None]:

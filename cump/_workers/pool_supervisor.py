@@ -61,7 +61,8 @@ class Supervisor:
         self._alarm_lock = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="cump-pool-supervisor", daemon=True)
 
-    def start(self, plan: Sequence[Settings]) -> None:
+    def start(self, plan: Sequence[Settings], when_ended: Callable[[], None]) -> None:
+        self._when_ended = when_ended
         try:
             for settings in plan:
                 self.workers.append(self._start(settings, 1))
@@ -168,3 +169,4 @@ class Supervisor:
             with self._alarm_lock:
                 os.close(self._alarm)
                 self._alarm = -1
+            self._when_ended()
