@@ -57,7 +57,7 @@ static int close_inheritable(posix_spawn_file_actions_t *actions, const int *kee
     if (!open_fds)
         return errno;
     int result = 0;
-    for (struct dirent *entry; result == 0 && (entry = readdir(open_fds));) {
+    for (struct dirent *entry = readdir(open_fds); entry && result == 0; entry = readdir(open_fds)) {
         int fd = (int)strtol(entry->d_name, NULL, 10);
         bool is_stray = fd > STDERR_FILENO && fcntl(fd, F_GETFD) == 0;
         for (size_t i = 0; i < keep_count && is_stray; i++)

@@ -68,7 +68,7 @@ static bool record_events(struct cump_gpu *gpu, struct cump_lease *lease)
         if (event)
             lease->events[lease->event_count++] = event;
     }
-    while (!is_recorded && lease->event_count > 0)
+    while (!is_recorded && lease->events && lease->event_count > 0)
         return_last_event(gpu, lease);
     return is_recorded;
 }
@@ -86,10 +86,11 @@ bool cump_fence_set(struct cump_lease *lease)
     bool is_capturing = false;
     for (int i = 0; i < count; i++)
         is_capturing |= cump_stream_is_capturing(streams[i]);
+    bool can_set = !is_capturing && (cump_cu.record_context_event || add_streams(lease, streams, count) == 0);
+    bool is_set = false;
     /* Twice, so that a passing failure does not park the lease with a thread that may never call again. */
-    bool is_set = !is_capturing &&
-                  (cump_cu.record_context_event || add_streams(lease, streams, count) == 0) &&
-                  (record_events(gpu, lease) || record_events(gpu, lease));
+    for (int attempt = 0; can_set && !is_set && attempt < 2; attempt++)
+        is_set = record_events(gpu, lease);
     cump_scope_leave(&scope);
     return is_set || (!is_capturing && cump_gpu_is_broken(lease->memory));
 }

@@ -259,7 +259,7 @@ static int borrow(struct cump_lease *loan, struct cump_lease **lease, struct cum
         status = cump_release_lock(wait);
     if (status == CUMP_OK)
         status = cump_graph_finish(cump_lease_take((cump_ref)loan->object, lease));
-    if (status < 0) {
+    if (status != CUMP_OK) {
         if (mapping)
             leave_allocation(mapping);
         return status;
@@ -329,7 +329,7 @@ static int bequeath(const struct cump_lease *loan, struct cump_wait *wait)
     int status = cump_memory_of_arena(terms->arena, &memory);
     if (status == CUMP_OK)
         status = cump_supply_lease(memory, terms->size, &copy, wait);
-    if (status < 0)
+    if (status != CUMP_OK)
         return status;
     struct cump_extent extent = {copy->base, cump_address_of(terms->allocation + terms->offset), terms->size};
     status = cump_transfer_within(memory, &extent);

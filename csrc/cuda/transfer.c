@@ -167,7 +167,7 @@ static int run(const struct job *job, struct cump_wait *wait)
         status = cump_signal_take(signal, streams.gpus, streams.count, wait);
     /* The GPUs start first, to work while the host copies. Every word that was taken is made to land. */
     for (uint32_t i = 0; i < signal->count; i++) {
-        if (status == CUMP_OK)
+        if (status == CUMP_OK && i < streams.count)
             status = run_stream(job, &streams, i);
         else
             cump_signal_land(signal, i);

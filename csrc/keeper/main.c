@@ -100,8 +100,12 @@ static void serve(int ledger_fd, int *spare, int64_t timeout)
     nfds_t next = 1;
     for (size_t i = 0; i < clients; i++) {
         struct cump_client *client = &cump_clients[i];
-        bool has_request = next < count && watched[next].fd == client->socket && watched[next++].revents;
-        bool pidfd_fired = next < count && watched[next].fd == client->pidfd && watched[next++].revents;
+        bool has_request = false;
+        bool pidfd_fired = false;
+        if (next < count && watched[next].fd == client->socket)
+            has_request = watched[next++].revents != 0;
+        if (next < count && watched[next].fd == client->pidfd)
+            pidfd_fired = watched[next++].revents != 0;
         if (has_request)
             cump_client_serve(client, ledger_fd);
         cump_client_check(client, pidfd_fired);

@@ -124,6 +124,7 @@ static int place_parts(struct arrival *arrival, struct cump_wait *wait)
         return cump_status_of_errno("malloc");
     int status = CUMP_OK;
     const char *next = (const char *)(head + 1);
+    arrival->placed_count = 0;
     while (arrival->placed_count < head->part_count && status == CUMP_OK) {
         const struct cump_part *part = (const struct cump_part *)next;
         status = place(arrival, part, &arrival->parts[arrival->placed_count++], wait);

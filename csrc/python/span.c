@@ -30,7 +30,7 @@ struct cump_py_span *cump_py_span_new(struct cump_state *state, struct cump_leas
     span->memory = lease ? lease->memory : NULL;
     span->start = start;
     span->bytes = bytes;
-    span->offset = lease && lease->base ? (uint64_t)(start - lease->base) : 0;
+    span->offset = lease && lease->base && start ? (uint64_t)(start - lease->base) : 0;
     span->is_movable = true;
     return span;
 }
