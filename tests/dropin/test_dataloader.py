@@ -142,16 +142,13 @@ def torchs_files():
 
 
 @in_fresh_interpreter
-def test_collate_gives_torchs_batches_and_nothing_passes_through_dev_shm():
+def test_collate_gives_torchs_batches_and_errors_and_nothing_passes_through_dev_shm():
     loader = loader_of(Records(), "fork", collate_fn=collate_and_look)
     for (batch, was_shared, files), expected in zip(loader, DataLoader(Records(), BATCH), strict=True):
         assert_same(batch, expected)
         assert was_shared
         assert files == torchs_files() == []
 
-
-@in_fresh_interpreter
-def test_collate_raises_torchs_errors():
     for samples, message in [
         ([torch.ones(1), torch.ones(2)] * 2, "stack expects each tensor to be equal size"),
         ([torch.ones(1).to_sparse()] * 4, "sparse tensors are not currently supported"),

@@ -35,7 +35,7 @@ def compare(device, same, *, torch_gives=None, cump_gives=None):
     assert "Traceback" not in runs["cump.multiprocessing"].result()[1]
 
 
-def test_tensors_views_and_modules_are_shared_alike(device):
+def test_queues_pools_and_executors_share_tensors_views_and_modules_alike(device):
     def dense(dtype, values, requires_grad=False):
         return f"torch.{dtype}", "torch.strided", device, requires_grad, values
 
@@ -58,12 +58,13 @@ def test_tensors_views_and_modules_are_shared_alike(device):
         "a tensor in a pipe": [2, 2],
         "exit code": 0,
     }
-    compare(device, {"sharing": seen | ({"an event": [9, 9]} if device == "cuda" else {})})
-
-
-def test_a_pool_and_an_executor_give_the_same_results_and_share_their_arguments(device):
-    seen = {"results": [0, 2, 4], "inputs": [0, 0, 0], "error": "invalid literal for int() with base 10: 'x'"}
-    compare(device, {"pool": seen, "executor": seen})
+    seen |= {"an event": [9, 9]} if device == "cuda" else {}
+    tasks = {
+        "results": [0, 2, 4],
+        "inputs": [0, 0, 0],
+        "error": "invalid literal for int() with base 10: 'x'",
+    }
+    compare(device, {"sharing": seen, "pool": tasks, "executor": tasks})
 
 
 def test_hogwild_and_ddp_train_to_the_same_values(device):
