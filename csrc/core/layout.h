@@ -294,6 +294,8 @@ static_assert(sizeof(void *) == 8, "cump needs a 64-bit address space");
 static_assert(sizeof(struct cump_hold) == 24, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_block) == 64, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_message) == 128, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(sizeof(struct cump_member) == 72, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(offsetof(struct cump_queue, options) == 120, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_ledger) <= UINT32_MAX, "undo offsets are 32 bits");
 
 #endif
