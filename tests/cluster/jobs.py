@@ -18,6 +18,7 @@ import cump
 from tests.support.processes import PATIENCE, Children, is_gone, wait_until
 
 TWO_BY_TWO = "aabb"  # Each rank's node.
+WITHOUT_GPU = "-"  # A node that sees none.
 
 
 def _run_rank(rank, nodes, folder, backend, timeout, function, args):
@@ -26,6 +27,8 @@ def _run_rank(rank, nodes, folder, backend, timeout, function, args):
 
     try:
         torch.set_num_threads(1)
+        if nodes[rank] == WITHOUT_GPU:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         cump.connect(f"{folder} {nodes[rank]}")
         Path(folder, f"keeper {rank}").write_text(str(cump.stats()["keeper_pid"]))
         store = dist.FileStore(f"{folder}/store", len(nodes))

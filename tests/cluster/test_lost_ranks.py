@@ -9,6 +9,7 @@ import pytest
 
 import cump
 from cump.distributed import Broadcast
+from tests.cluster.jobs import WITHOUT_GPU
 from tests.cluster.test_distributed import subscribed
 from tests.support.processes import die, is_gone, wait_until
 from tests.support.tensors import MIB, filled, value_of
@@ -163,9 +164,7 @@ def test_a_rank_that_never_makes_the_broadcast_is_reported(job):
     job(stay_away, nodes="ab", timeout=1.5)
 
 
-def hide_the_gpu_from_one_node(rank):
-    if rank == 1:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+def send_cuda_tensors(rank):
     broadcast, subscription = subscribed()
     if rank == 0:
         broadcast.put(filled(1, "cuda"))
@@ -176,4 +175,4 @@ def hide_the_gpu_from_one_node(rank):
 
 @pytest.mark.gpu
 def test_a_node_with_no_gpu_says_to_send_to_the_host(job):
-    job(hide_the_gpu_from_one_node, nodes="ab")
+    job(send_cuda_tensors, nodes="a" + WITHOUT_GPU)

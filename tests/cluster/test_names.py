@@ -176,11 +176,12 @@ def test_a_queue_and_a_broadcast_cannot_share_a_name(name):
     channel.close()
 
 
-def test_a_name_is_free_again_after_its_last_handle_has_gone(name):
+def test_messages_wait_under_a_name_and_it_is_free_once_they_and_its_handles_have_gone(name):
     channel = cump.Queue(name=name)
     channel.put(filled(1, "cpu"))
     channel.shutdown()
     channel.close()
+    assert list(map(value_of, cump.Queue(name=name))) == [1]
     again = cump.Queue(5, name=name)
     again.put(2)
     assert again.get_nowait() == 2
