@@ -1,0 +1,89 @@
+/* What the C tests share. One program holds them all: `harness KEEPER TEST [ARGUMENT...]`. */
+#ifndef HARNESS_H
+#define HARNESS_H
+
+#include <stdio.h>
+#include <sys/types.h>
+
+#include "core/handle.h"
+#include "core/queue.h"
+#include "core/supply.h"
+#include "core/transport.h"
+
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+#define KIB 1024ULL
+#define MIB (1024 * KIB)
+
+/* Only a failing test waits this long. */
+#define PATIENCE (30 * CUMP_SECOND)
+#define PATIENTLY (&(struct cump_wait){.deadline = cump_now() + PATIENCE})
+#define AT_ONCE (&(struct cump_wait){.grace = PATIENCE})
+
+/* A failed check in any process fails the test. */
+#define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition))
+#define MUST(call) CHECK((call) >= 0)
+#define AWAIT(condition)                                                                  \
+    for (int64_t give_up = cump_now() + PATIENCE; !(condition); cump_sleep(50 * CUMP_US)) \
+    CHECK(cump_now() < give_up && #condition[0])
+
+/* harness.c */
+extern const char *keeper_program;
+_Noreturn void fail(const char *file, int line, const char *condition);
+_Noreturn void skip(const char *reason);
+void describe(const char *format, ...) __attribute__((format(printf, 1, 2))); /* shown if a check fails */
+bool was_explained_by(const char *words);
+void *shared_zeroes(size_t bytes);
+uint64_t random_below(uint64_t *state, uint64_t bound);
+int count_descriptors(pid_t pid);
+
+pid_t fork_child(void);
+int await_child(pid_t pid); /* until it ends or stops; returns the signal, or 0 for a clean exit */
+void adopt_orphans(void);   /* makes a keeper this process's child */
+
+void choose_address(void);
+const char *domain_address(void);
+int try_to_join(void);
+void join(void);
+int dial_keeper(void);
+void stop_keeper(void);
+void resume_keeper(void);
+unsigned count_members(void);
+
+/* invariants.c */
+void check_ledger_locked(void);
+void check_ledger(void);
+void check_ledger_is_empty(const struct cump_lease *but_for); /* a block, or NULL */
+
+/* messages.c: payloads whose every byte follows from their serial number */
+void fill(char *base, uint64_t serial, uint64_t bytes);
+uint64_t check_whole(const char *base); /* returns the serial number */
+
+struct letter {
+    uint64_t serial, bytes;
+    struct cump_lease *const *attachments;
+    uint32_t attachment_count;
+    bool is_late; /* written only after it is published, as a GPU would */
+};
+int put(struct cump_lease *queue, struct letter letter, struct cump_wait *wait);
+int take(struct cump_receipt *receipt, uint64_t *serial, struct cump_wait *wait); /* checks every block */
+int get(struct cump_lease *queue, uint64_t *serial, struct cump_wait *wait);
+struct cump_lease *new_queue(uint64_t maxsize, uint32_t flags);
+int new_block(uint64_t serial, uint64_t bytes, struct cump_lease **lease);
+void check_round_trip(void);
+
+/* The tests. */
+void test_kills(char **arguments);
+void test_kills_in_recovery(char **arguments);
+void test_kills_of_keeper(char **arguments);
+void test_stops(char **arguments);
+void test_stopped_keeper(char **arguments);
+void test_failures(char **arguments);
+void test_failures_in_join(char **arguments);
+void test_allocator_model(char **arguments);
+void test_allocator_cost(char **arguments);
+void test_fuzz(char **arguments);
+void test_limit(char **arguments);
+void test_stranger(char **arguments);
+void test_threads(char **arguments);
+
+#endif

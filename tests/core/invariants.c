@@ -1,0 +1,296 @@
+/* Works out afresh, from the holds and the blocks, everything that the ledger keeps as a summary. */
+#include "harness.h"
+
+#include <stdlib.h>
+
+#include "core/allocator.h"
+
+#define EACH_LIVE(ref, kind)                                                                       \
+    for (cump_ref ref = cump_ref_make(kind, 0); cump_ref_index(ref) < records_used(kind); (ref)++) \
+        if (is_live(ref))
+
+/* What points at one object. */
+struct tally {
+    uint32_t refs, producers, carriers, senders, subscriptions;
+    uint64_t reserved, reserved_bytes;
+};
+
+static struct tally *tallies[CUMP_KINDS];
+
+static uint32_t records_used(enum cump_kind kind)
+{
+    return kind == CUMP_MEMBER ? CUMP_LOAD(cump_ledger->members_used) : cump_ledger->tables[kind].used;
+}
+
+static bool is_live(cump_ref ref)
+{
+    return cump_ref_index(ref) < records_used(cump_ref_kind(ref)) && cump_record_id(ref) >> 32 & 1;
+}
+
+static bool is_a(enum cump_kind kind, cump_ref ref)
+{
+    return cump_ref_kind(ref) == kind && is_live(ref);
+}
+
+static struct tally *tally_of(cump_ref ref)
+{
+    CHECK(cump_ref_kind(ref) > CUMP_MEMBER && cump_ref_kind(ref) < CUMP_KINDS && is_live(ref));
+    return &tallies[cump_ref_kind(ref)][cump_ref_index(ref)];
+}
+
+static uint32_t count_live(enum cump_kind kind)
+{
+    uint32_t count = 0;
+    EACH_LIVE(ref, kind)
+    count++;
+    return count;
+}
+
+static void check_free_list(enum cump_kind kind)
+{
+    const struct cump_table *table = &cump_ledger->tables[kind];
+    uint32_t count = 0;
+    for (cump_ref ref = table->first_free; ref; ref = cump_record_at(ref)->next) {
+        CHECK(cump_ref_kind(ref) == kind && cump_ref_index(ref) < table->used && !is_live(ref));
+        CHECK(++count <= table->used);
+    }
+    CHECK(count + count_live(kind) == table->used && table->used <= table->backed);
+}
+
+static void tally_hold(const struct cump_hold *hold)
+{
+    struct tally *tally = tally_of(hold->target);
+    enum cump_kind owner = cump_ref_kind(hold->owner);
+    enum cump_kind target = cump_ref_kind(hold->target);
+    CHECK(owner == CUMP_MEMBER || hold->flags == 0);
+    CHECK(owner != CUMP_QUEUE || (target == CUMP_MESSAGE && !CUMP_MESSAGE_AT(hold->target)->reserved_in));
+    CHECK(owner != CUMP_BLOCK && owner != CUMP_FLAG);
+    CHECK(!(hold->flags & (CUMP_HOLD_PRODUCER | CUMP_HOLD_READER)) || target == CUMP_QUEUE);
+    if (hold->flags & CUMP_HOLD_SENDING)
+        CHECK(target == CUMP_MESSAGE && CUMP_MESSAGE_AT(hold->target)->sender == hold->owner);
+    tally->refs++;
+    tally->producers += (hold->flags & CUMP_HOLD_PRODUCER) != 0;
+    tally->senders += (hold->flags & CUMP_HOLD_SENDING) != 0;
+    tally->carriers += owner == CUMP_MESSAGE || hold->flags & CUMP_HOLD_TICKET;
+}
+
+/* Returns the list's length. A cycle would break the chain of `previous`. */
+static uint32_t tally_list(cump_ref owner)
+{
+    uint32_t length = 0;
+    cump_ref previous = 0;
+    CUMP_EACH_HOLD (hold, owner) {
+        CHECK(is_a(CUMP_HOLD, hold));
+        CHECK(CUMP_HOLD_AT(hold)->owner == owner && CUMP_HOLD_AT(hold)->previous == previous);
+        tally_hold(CUMP_HOLD_AT(hold));
+        previous = hold;
+        length++;
+    }
+    CHECK(cump_object_at(owner)->last_hold == previous);
+    return length;
+}
+
+static void tally_counted_links(void)
+{
+    EACH_LIVE(ref, CUMP_MESSAGE)
+    {
+        const struct cump_message *message = CUMP_MESSAGE_AT(ref);
+        if (!message->reserved_in)
+            continue;
+        CHECK(is_a(CUMP_QUEUE, message->reserved_in));
+        tally_of(message->reserved_in)->refs++;
+        tally_of(message->reserved_in)->reserved++;
+        tally_of(message->reserved_in)->reserved_bytes += message->bytes;
+    }
+    EACH_LIVE(ref, CUMP_QUEUE)
+    {
+        cump_ref broadcast = CUMP_QUEUE_AT(ref)->broadcast;
+        if (!broadcast)
+            continue;
+        CHECK(is_a(CUMP_QUEUE, broadcast) && CUMP_QUEUE_AT(broadcast)->options.flags & CUMP_QUEUE_BROADCAST);
+        tally_of(broadcast)->refs++;
+        tally_of(broadcast)->subscriptions++;
+    }
+}
+
+static void check_queue(cump_ref ref)
+{
+    const struct cump_queue *queue = CUMP_QUEUE_AT(ref);
+    const struct tally *tally = tally_of(ref);
+    uint64_t count = 0;
+    uint64_t bytes = 0;
+    CUMP_EACH_HOLD (entry, ref) {
+        count++;
+        bytes += CUMP_MESSAGE_AT(CUMP_HOLD_AT(entry)->target)->bytes;
+    }
+    CHECK(queue->count == count && queue->bytes == bytes);
+    CHECK(queue->reserved == tally->reserved && queue->reserved_bytes == tally->reserved_bytes);
+    CHECK(queue->producers == tally->producers);
+    CHECK(tally->refs > 0 || queue->options.flags & CUMP_QUEUE_NAMED);
+
+    uint32_t subscriptions = 0;
+    for (cump_ref next = queue->first_subscription; next; next = CUMP_QUEUE_AT(next)->next_subscription) {
+        CHECK(is_a(CUMP_QUEUE, next) && CUMP_QUEUE_AT(next)->broadcast == ref);
+        CHECK(++subscriptions <= tally->subscriptions);
+    }
+    CHECK(subscriptions == tally->subscriptions && subscriptions == queue->subscriptions);
+}
+
+static void check_message(cump_ref ref)
+{
+    const struct cump_message *message = CUMP_MESSAGE_AT(ref);
+    const struct tally *tally = tally_of(ref);
+    if (message->reserved_in) {
+        CHECK(tally->refs == 1 && tally->senders == 1);
+        return;
+    }
+    uint32_t slots = 0;
+    CUMP_EACH_HOLD (hold, ref)
+        slots++;
+    CHECK(slots == message->slots && is_a(CUMP_BLOCK, CUMP_HOLD_AT(message->object.first_hold)->target));
+    CHECK(tally->senders == (message->signal.ticket != 0) || (tally->senders == 1 && !message->is_lost));
+}
+
+static void check_object(cump_ref ref)
+{
+    enum cump_kind kind = cump_ref_kind(ref);
+    uint32_t refs = tally_of(ref)->refs;
+    CHECK(cump_object_at(ref)->refs == refs);
+    if (kind == CUMP_QUEUE)
+        check_queue(ref);
+    else
+        CHECK((refs == 0) == (kind == CUMP_BLOCK && CUMP_BLOCK_AT(ref)->is_free));
+    if (kind == CUMP_MESSAGE)
+        check_message(ref);
+    if (kind == CUMP_LOAN)
+        CHECK(CUMP_LOAN_AT(ref)->carriers == tally_of(ref)->carriers);
+}
+
+static void check_graph(void)
+{
+    uint32_t holds = 0;
+    for (enum cump_kind kind = CUMP_QUEUE; kind < CUMP_KINDS; kind++) {
+        tallies[kind] = calloc(records_used(kind) + 1, sizeof(struct tally));
+        CHECK(tallies[kind]);
+    }
+    for (enum cump_kind kind = CUMP_MEMBER; kind < CUMP_KINDS; kind++)
+        EACH_LIVE(ref, kind)
+    holds += tally_list(ref);
+    CHECK(holds == count_live(CUMP_HOLD));
+    tally_counted_links();
+    for (enum cump_kind kind = CUMP_QUEUE; kind < CUMP_KINDS; kind++)
+        EACH_LIVE(ref, kind)
+    check_object(ref);
+    for (enum cump_kind kind = CUMP_QUEUE; kind < CUMP_KINDS; kind++)
+        free(tallies[kind]);
+}
+
+/* What one arena's segments add up to. */
+struct survey {
+    uint64_t segments, bytes, blocks, used_blocks, used_bytes;
+    uint64_t pool_bytes[CUMP_POOLS + 1], free_blocks[CUMP_POOLS + 1];
+};
+
+static void survey_segment(uint32_t index, struct survey *survey)
+{
+    const struct cump_segment *segment = &cump_ledger->segments[index];
+    uint64_t offset = 0;
+    cump_ref before = 0;
+    CHECK(CUMP_LOAD(segment->generation) % 2 == 1);
+    for (cump_ref ref = segment->first_block; ref; before = ref, ref = CUMP_BLOCK_AT(ref)->after) {
+        const struct cump_block *block = CUMP_BLOCK_AT(ref);
+        CHECK(is_a(CUMP_BLOCK, ref) && block->segment == index && block->before == before);
+        CHECK(block->offset == offset && offset % CUMP_ALIGNMENT == 0 && block->size > 0);
+        CHECK(!before || !block->is_free || !CUMP_BLOCK_AT(before)->is_free);
+        CHECK(!before || segment->pool < CUMP_POOL_HUGE);
+        offset += block->size;
+        survey->blocks++;
+        survey->free_blocks[segment->pool] += block->is_free;
+        survey->used_blocks += !block->is_free;
+        survey->used_bytes += block->is_free ? 0 : block->size;
+    }
+    CHECK(offset == segment->size);
+    survey->segments++;
+    survey->bytes += segment->size;
+    survey->pool_bytes[segment->pool] += segment->size;
+}
+
+/* Returns how many blocks the bin has. */
+static uint64_t check_bin(uint32_t arena, uint32_t pool, uint32_t level, uint32_t slot)
+{
+    const struct cump_bins *bins = &cump_ledger->arenas[arena].pools[pool];
+    uint64_t width = (1ULL << level) / CUMP_BINS_PER_LEVEL;
+    uint64_t least = (1ULL << level) + slot * width;
+    uint64_t count = 0;
+    cump_ref previous = 0;
+    for (cump_ref ref = bins->first[level][slot]; ref; previous = ref, ref = CUMP_BLOCK_AT(ref)->next_free) {
+        const struct cump_block *block = CUMP_BLOCK_AT(ref);
+        CHECK(is_a(CUMP_BLOCK, ref) && block->is_free && block->previous_free == previous);
+        CHECK(least <= block->size && block->size < least + width);
+        CHECK(cump_ledger->segments[block->segment].arena == arena);
+        CHECK(cump_ledger->segments[block->segment].pool == pool);
+        count++;
+    }
+    return count;
+}
+
+static void check_pool(uint32_t arena, uint32_t pool, const struct survey *survey)
+{
+    const struct cump_bins *bins = &cump_ledger->arenas[arena].pools[pool];
+    uint64_t binned = 0;
+    for (uint32_t level = 0; level < CUMP_BIN_LEVELS; level++) {
+        uint32_t occupied = 0;
+        for (uint32_t slot = 0; slot < CUMP_BINS_PER_LEVEL; slot++) {
+            if (!bins->first[level][slot])
+                continue;
+            occupied |= 1U << slot;
+            binned += check_bin(arena, pool, level, slot);
+        }
+        CHECK(bins->bin_map[level] == occupied && (bins->level_map >> level & 1) == (occupied != 0));
+    }
+    CHECK(binned == survey->free_blocks[pool] && bins->bytes == survey->pool_bytes[pool]);
+}
+
+/* Returns how many blocks the arena has. */
+static uint64_t check_arena(uint32_t index)
+{
+    const struct cump_arena *arena = &cump_ledger->arenas[index];
+    struct survey survey = {0};
+    for (uint32_t segment = 0; segment < CUMP_LOAD(cump_ledger->segments_used); segment++)
+        if (cump_ledger->segments[segment].first_block && cump_ledger->segments[segment].arena == index)
+            survey_segment(segment, &survey);
+    CHECK(arena->segments == survey.segments && arena->bytes == survey.bytes);
+    CHECK(arena->used_blocks == survey.used_blocks && arena->used_bytes == survey.used_bytes);
+    for (uint32_t pool = 0; pool < CUMP_POOLS; pool++)
+        check_pool(index, pool, &survey);
+    return survey.blocks;
+}
+
+void check_ledger_locked(void)
+{
+    CHECK(cump_ledger->undo_count == 0 && cump_ledger->first_dying == 0);
+    for (enum cump_kind kind = CUMP_HOLD; kind < CUMP_KINDS; kind++)
+        if (kind != CUMP_MEMBER)
+            check_free_list(kind);
+    check_graph();
+    uint64_t blocks = 0;
+    for (uint32_t arena = 0; arena < cump_ledger->arena_count; arena++)
+        blocks += check_arena(arena);
+    CHECK(blocks == count_live(CUMP_BLOCK));
+}
+
+void check_ledger(void)
+{
+    MUST(cump_graph_lock(PATIENTLY));
+    check_ledger_locked();
+    cump_graph_unlock();
+}
+
+void check_ledger_is_empty(const struct cump_lease *but_for)
+{
+    MUST(cump_release_flush(PATIENTLY));
+    MUST(cump_release_lock(PATIENTLY));
+    check_ledger_locked();
+    CHECK(count_live(CUMP_HOLD) == (but_for != NULL) && count_live(CUMP_QUEUE) == 0);
+    cump_graph_unlock();
+}

@@ -1,0 +1,116 @@
+/* put and get as the extension module makes them, with payloads that can be checked anywhere. */
+#include "harness.h"
+
+#define WORDS_CHECKED 512U /* of a large payload, evenly spread */
+
+static uint64_t word_at(uint64_t serial, uint64_t index)
+{
+    return (serial << 32 | index) * 0x9e3779b97f4a7c15ULL;
+}
+
+void fill(char *base, uint64_t serial, uint64_t bytes)
+{
+    uint64_t *words = (uint64_t *)base;
+    words[0] = serial;
+    words[1] = bytes / sizeof *words;
+    for (uint64_t i = 2; i < words[1]; i += 1 + words[1] / WORDS_CHECKED)
+        words[i] = word_at(serial, i);
+}
+
+uint64_t check_whole(const char *base)
+{
+    const uint64_t *words = (const uint64_t *)base;
+    CHECK(words[1] > 2);
+    for (uint64_t i = 2; i < words[1]; i += 1 + words[1] / WORDS_CHECKED)
+        CHECK(words[i] == word_at(words[0], i));
+    return words[0];
+}
+
+static bool is_never_broken(struct cump_memory *memory)
+{
+    (void)memory;
+    return false;
+}
+
+static const struct cump_memory_ops late_writer_ops = {.is_broken = is_never_broken};
+static struct cump_memory late_writer = {.ops = &late_writer_ops};
+
+int put(struct cump_lease *queue, struct letter letter, struct cump_wait *wait)
+{
+    struct cump_cargo head = {.memory = &cump_host_memory, .bytes = letter.bytes ? letter.bytes : KIB};
+    struct cump_parcel parcel = {.queue = queue,
+                                 .cargo = &head,
+                                 .cargo_count = 1,
+                                 .attachments = letter.attachments,
+                                 .attachment_count = letter.attachment_count,
+                                 .bytes = head.bytes};
+    int status = cump_send_reserve(&parcel, wait);
+    if (status < 0)
+        return status;
+    if (!letter.is_late) {
+        fill(head.base, letter.serial, head.bytes);
+        return cump_send_publish(&parcel, wait);
+    }
+    ((uint64_t *)head.base)[1] = 0; /* whatever the block held before is no longer whole */
+    MUST(cump_signal_take(&parcel.flight->signal, (struct cump_memory *[]){&late_writer}, 1, wait));
+    struct cump_signal signal = parcel.flight->signal;
+    status = cump_send_publish(&parcel, wait);
+    CUMP_STEP();
+    fill(head.base, letter.serial, head.bytes);
+    cump_signal_land(&signal, 0);
+    CUMP_STEP();
+    return status;
+}
+
+int take(struct cump_receipt *receipt, uint64_t *serial, struct cump_wait *wait)
+{
+    int status;
+    do {
+        receipt->losses = 0;
+        status = cump_receive(receipt, wait);
+    } while (status == CUMP_OK && receipt->losses);
+    if (status < 0)
+        return status;
+    CHECK(receipt->slot_count > 0);
+    for (uint32_t i = 1; i < receipt->slot_count; i++)
+        if (receipt->slots[i]->base)
+            check_whole(receipt->slots[i]->base);
+    *serial = check_whole(receipt->slots[0]->base);
+    return CUMP_OK;
+}
+
+int get(struct cump_lease *queue, uint64_t *serial, struct cump_wait *wait)
+{
+    struct cump_receipt receipt = {.queue = queue};
+    int status = take(&receipt, serial, wait);
+    if (status == CUMP_OK)
+        cump_receipt_close(&receipt);
+    return status;
+}
+
+struct cump_lease *new_queue(uint64_t maxsize, uint32_t flags)
+{
+    struct cump_lease *queue = NULL;
+    MUST(cump_handle_new_queue(&(struct cump_queue_options){.maxsize = maxsize, .flags = flags}, &queue,
+                               PATIENTLY));
+    return queue;
+}
+
+int new_block(uint64_t serial, uint64_t bytes, struct cump_lease **lease)
+{
+    int status = cump_supply_lease(&cump_host_memory, bytes, lease, PATIENTLY);
+    if (status == CUMP_OK)
+        fill((*lease)->base, serial, bytes);
+    return status;
+}
+
+void check_round_trip(void)
+{
+    struct cump_lease *queue = new_queue(1, 0);
+    uint64_t sent = (uint32_t)cump_now();
+    uint64_t serial = 0;
+    MUST(put(queue, (struct letter){.serial = sent}, PATIENTLY));
+    MUST(get(queue, &serial, PATIENTLY));
+    CHECK(serial == sent);
+    cump_lease_release(queue);
+}

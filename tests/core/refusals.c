@@ -1,0 +1,209 @@
+/* What a domain turns away: more than its limits, and processes that cannot safely share its lock. */
+#include "harness.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "core/allocator.h"
+
+#define NOBODY 65534
+
+static struct cump_lease *subject;
+
+static int make_queue(struct cump_lease **lease)
+{
+    return cump_handle_new_queue(&(struct cump_queue_options){0}, lease, PATIENTLY);
+}
+
+static int make_flag(struct cump_lease **lease)
+{
+    return cump_handle_new_flag(lease, PATIENTLY);
+}
+
+static int make_block(struct cump_lease **lease)
+{
+    return new_block(1, CUMP_ALIGNMENT, lease);
+}
+
+static int make_handle(struct cump_lease **lease)
+{
+    return cump_handle_redeem(subject->object, 0, lease, PATIENTLY);
+}
+
+static int make_subscription(struct cump_lease **lease)
+{
+    return cump_handle_subscribe(subject, lease, PATIENTLY);
+}
+
+static void check_limit_is_named(int status, unsigned limit, const char *what)
+{
+    char words[128];
+    (void)snprintf(words, sizeof words, "limit of %u %s", limit, what);
+    CHECK(status == CUMP_LIMIT && was_explained_by(words));
+}
+
+/* The largest transactions there are: a message goes to every subscription, or to none. */
+static void publish_to_all(struct cump_lease **subscriptions, unsigned count)
+{
+    uint64_t serial = 0;
+    MUST(put(subject, (struct letter){.serial = 5, .is_late = true}, AT_ONCE));
+    for (unsigned i = 0; i < count; i++)
+        CHECK(get(subscriptions[i], &serial, AT_ONCE) == CUMP_OK && serial == 5);
+}
+
+/* With every hold taken but `spare`, a put fails at each of its stages in turn, and leaves nothing. */
+static void put_with_few_holds(struct cump_lease **handles, unsigned count)
+{
+    struct cump_lease *queue = handles[0];
+    const struct cump_queue *record = CUMP_QUEUE_AT((cump_ref)queue->object);
+    int status;
+    while ((status = put(queue, (struct letter){0}, PATIENTLY)) < 0) {
+        check_limit_is_named(status, CUMP_MAX_HOLDS, "references");
+        MUST(cump_release_flush(PATIENTLY));
+        check_ledger();
+        CHECK(record->reserved == 0 && record->puts == 0);
+        cump_lease_release(handles[--count]);
+        handles[count] = NULL;
+    }
+}
+
+static const struct limit {
+    const char *what;
+    unsigned limit;
+    int (*make)(struct cump_lease **lease);
+    void (*at_the_limit)(struct cump_lease **leases, unsigned count); /* optional */
+} limits[] = {
+    {"queues", CUMP_MAX_QUEUES, make_queue, NULL},
+    {"events", CUMP_MAX_FLAGS, make_flag, NULL},
+    {"blocks", CUMP_MAX_BLOCKS, make_block, NULL},
+    {"references", CUMP_MAX_HOLDS, make_handle, put_with_few_holds},
+    {"subscriptions", CUMP_MAX_SUBSCRIPTIONS, make_subscription, publish_to_all},
+};
+
+static void reach_limit(const struct limit *limit)
+{
+    struct cump_lease **leases = (struct cump_lease **)calloc(limit->limit + 1, sizeof(struct cump_lease *));
+    unsigned count = 0;
+    int status;
+    CHECK(leases);
+    subject = new_queue(0, CUMP_QUEUE_BROADCAST | CUMP_QUEUE_DROP_OLDEST);
+    while ((status = limit->make(&leases[count])) == CUMP_OK)
+        CHECK(++count <= limit->limit);
+    check_limit_is_named(status, limit->limit, limit->what);
+    CHECK(count + 1 >= limit->limit); /* the subject, or a segment's free rest, is one more */
+    check_ledger();
+
+    cump_lease_release(leases[1]);
+    MUST(limit->make(&leases[1]));
+    if (limit->at_the_limit)
+        limit->at_the_limit(leases, count);
+    while (count > 0)
+        cump_lease_release(leases[--count]);
+    free((void *)leases);
+    cump_lease_release(subject);
+}
+
+/* Escorts are members too, and cost no process. */
+static void reach_limit_of_members(void)
+{
+    struct cump_packet packet;
+    cump_id last = 0;
+    int status = CUMP_OK;
+    while (status == CUMP_OK) {
+        packet = (struct cump_packet){.code = CUMP_ADD_ESCORT};
+        status = cump_member_ask(&packet, -1, NULL, PATIENTLY);
+        last = status == CUMP_OK ? packet.values[0] : last;
+    }
+    check_limit_is_named(status, CUMP_MAX_MEMBERS - 1, "processes");
+    CHECK(count_members() == CUMP_MAX_MEMBERS - 1);
+    for (int has_room = 0; has_room < 2; has_room++) {
+        pid_t child = fork_child();
+        if (child == 0) {
+            status = cump_member_enter(PATIENTLY);
+            CHECK(has_room ? status == CUMP_OK : status == CUMP_DOMAIN && was_explained_by("at a limit"));
+            _exit(0);
+        }
+        CHECK(await_child(child) == 0);
+        packet = (struct cump_packet){.code = CUMP_BIND_ESCORT, .values = {last}};
+        CHECK(has_room || cump_member_ask(&packet, -1, NULL, PATIENTLY) == CUMP_OK);
+        AWAIT(count_members() == CUMP_MAX_MEMBERS - 2);
+    }
+}
+
+/* WHAT */
+void test_limit(char **arguments)
+{
+    join();
+    size_t index = 0;
+    while (index < COUNT_OF(limits) && strcmp(limits[index].what, arguments[0]) != 0)
+        index++;
+    if (index < COUNT_OF(limits)) {
+        reach_limit(&limits[index]);
+    } else {
+        CHECK(strcmp(arguments[0], "processes") == 0);
+        reach_limit_of_members();
+    }
+    check_round_trip();
+    check_ledger_is_empty(NULL);
+}
+
+static void check_join_is_refused(const char *words)
+{
+    CHECK(try_to_join() == CUMP_DOMAIN && was_explained_by(words) && !cump_self && !cump_ledger);
+}
+
+/* The keeper's own check, which a member's might otherwise hide. */
+static void check_keeper_refuses(uint32_t version, const char *words)
+{
+    struct cump_packet packet = {CUMP_MAGIC, version, .code = CUMP_JOIN, .values = {0, 0, cump_ledger_abi()}};
+    int socket = dial_keeper();
+    int fd = -1;
+    CHECK(send(socket, &packet, sizeof packet, 0) == sizeof packet);
+    AWAIT(cump_packet_receive(socket, &packet, &fd) == CUMP_OK);
+    CHECK(packet.code == CUMP_DOMAIN && strstr(packet.detail, words) && fd < 0);
+}
+
+static void be_stranger(const char *kind)
+{
+    if (strcmp(kind, "version") == 0) {
+        check_keeper_refuses(CUMP_LAYOUT_VERSION + 1, "another layout version");
+    } else if (strcmp(kind, "user") == 0) {
+        if (geteuid() == NOBODY || setuid(NOBODY) < 0)
+            skip("this user cannot become another");
+        check_join_is_refused("another user");
+        check_keeper_refuses(CUMP_LAYOUT_VERSION, "another user");
+    } else {
+        CHECK(strcmp(kind, "namespace") == 0);
+        if (unshare(CLONE_NEWPID) < 0)
+            skip("this user cannot make a PID namespace");
+        pid_t inside = fork_child();
+        if (inside == 0)
+            check_join_is_refused("another PID namespace");
+        else
+            CHECK(await_child(inside) == 0);
+    }
+}
+
+/* KIND, which is "build" when the keeper is that of a build with other limits. */
+void test_stranger(char **arguments)
+{
+    if (strcmp(arguments[0], "build") == 0) {
+        check_join_is_refused("another layout version");
+        return;
+    }
+    pid_t stranger = fork_child();
+    if (stranger == 0) {
+        (void)raise(SIGSTOP);
+        be_stranger(arguments[0]);
+        _exit(0);
+    }
+    CHECK(await_child(stranger) == SIGSTOP);
+    join();
+    kill(stranger, SIGCONT);
+    CHECK(await_child(stranger) == 0);
+    check_round_trip();
+    CHECK(count_members() == 1);
+}
