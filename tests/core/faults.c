@@ -84,7 +84,7 @@ static bool must_fail(const char *name, int error)
     return true;
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,bugprone-macro-parentheses) */
+/* NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses) */
 void __sanitizer_cov_trace_pc(void)
 {
     blocks_run++;
@@ -128,4 +128,4 @@ WRAP(int, pthread_create, EAGAIN, EAGAIN, (pthread_t *a, const pthread_attr_t *b
 WRAP(int, posix_spawn, EAGAIN, EAGAIN, (pid_t *a, const char *b, const posix_spawn_file_actions_t *c,
      const posix_spawnattr_t *d, char *const *e, char *const *f), (a, b, c, d, e, f))
 /* clang-format on */
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,bugprone-macro-parentheses) */
+/* NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses) */

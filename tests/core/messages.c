@@ -43,7 +43,9 @@ int put(struct cump_lease *queue, struct letter letter, struct cump_wait *wait)
                                  .cargo_count = 1,
                                  .attachments = letter.attachments,
                                  .attachment_count = letter.attachment_count,
-                                 .bytes = head.bytes};
+                                 .bytes = head.bytes,
+                                 .tag = letter.serial,
+                                 .desk = letter.desk};
     int status = cump_send_reserve(&parcel, wait);
     if (status < 0)
         return status;

@@ -54,7 +54,7 @@ static void publish_to_all(struct cump_lease **subscriptions, unsigned count)
         CHECK(get(subscriptions[i], &serial, AT_ONCE) == CUMP_OK && serial == 5);
 }
 
-/* With every hold taken but `spare`, a put fails at each of its stages in turn, and leaves nothing. */
+/* As holds come free one by one, a put fails at each of its stages in turn, and leaves nothing. */
 static void put_with_few_holds(struct cump_lease **handles, unsigned count)
 {
     struct cump_lease *queue = handles[0];
@@ -70,6 +70,23 @@ static void put_with_few_holds(struct cump_lease **handles, unsigned count)
     }
 }
 
+/* Each is found by its first and last byte for as long as it is held, whichever others have gone. */
+static void find_by_address(struct cump_lease **blocks, unsigned count)
+{
+    uint64_t random = 1;
+    for (unsigned round = 0; round < 2 * count; round++) {
+        struct cump_lease **block = &blocks[random_below(&random, count)];
+        if (!*block)
+            continue;
+        const char *address = (*block)->base + random_below(&random, 2) * ((*block)->size - 1);
+        CHECK(cump_lease_find(address) == *block);
+        cump_lease_release(*block);
+        cump_lease_release(*block);
+        *block = NULL;
+        CHECK(!cump_lease_find(address));
+    }
+}
+
 static const struct limit {
     const char *what;
     unsigned limit;
@@ -78,7 +95,7 @@ static const struct limit {
 } limits[] = {
     {"queues", CUMP_MAX_QUEUES, make_queue, NULL},
     {"events", CUMP_MAX_FLAGS, make_flag, NULL},
-    {"blocks", CUMP_MAX_BLOCKS, make_block, NULL},
+    {"blocks", CUMP_MAX_BLOCKS, make_block, find_by_address},
     {"references", CUMP_MAX_HOLDS, make_handle, put_with_few_holds},
     {"subscriptions", CUMP_MAX_SUBSCRIPTIONS, make_subscription, publish_to_all},
 };

@@ -257,6 +257,12 @@ static int redeem_block(void)
     return CUMP_OK;
 }
 
+static void redeem_what_is_left(void)
+{
+    int status = redeem_block();
+    CHECK(status == CUMP_OK || (status == CUMP_GONE && account->is_redeeming));
+}
+
 static int act_tickets(void)
 {
     struct cump_packet packet = {.code = CUMP_ADD_ESCORT};
@@ -301,6 +307,41 @@ static int act_fork(void)
     return status;
 }
 
+static struct cump_lease *tasks, *results, *desk;
+
+static void submit_two_tasks(void)
+{
+    tasks = new_queue(0, CUMP_QUEUE_TOMBSTONES);
+    results = new_queue(0, CUMP_QUEUE_TOMBSTONES);
+    MUST(cump_handle_new_flag(&desk, PATIENTLY));
+    MUST(put(tasks, (struct letter){.serial = 1}, PATIENTLY));
+    MUST(put(tasks, (struct letter){.serial = 2}, PATIENTLY));
+}
+
+static int act_as_pool(void)
+{
+    struct cump_receipt receipt = {.queue = tasks, .desk = desk};
+    uint64_t serial = 0;
+    TRY(cump_handle_withdraw(tasks, 2, PATIENTLY));
+    TRY(take(&receipt, &serial, PATIENTLY));
+    cump_receipt_close(&receipt);
+    return put(results, (struct letter){.serial = serial, .desk = desk}, PATIENTLY);
+}
+
+/* A pool knows whom to blame because a task is always in exactly one place. */
+static void find_the_task(void)
+{
+    struct cump_handle_state state;
+    uint64_t serial = 0;
+    MUST(cump_handle_read(desk, &state, PATIENTLY));
+    bool is_waiting = get(tasks, &serial, AT_ONCE) == CUMP_OK && serial == 1;
+    bool is_done = get(results, &serial, AT_ONCE) == CUMP_OK && serial == 1;
+    CHECK(is_waiting + (state.value == 1) + is_done == 1);
+    cump_lease_release(tasks);
+    cump_lease_release(results);
+    cump_lease_release(desk);
+}
+
 #define LATEST (CUMP_QUEUE_BROADCAST | CUMP_QUEUE_DROP_OLDEST)
 
 static const struct scenario scenarios[] = {
@@ -321,7 +362,8 @@ static const struct scenario scenarios[] = {
     {"publish-evict", send_plain, .queue_flags = LATEST, .messages = MAXSIZE},
     {"subscribe", act_subscribe, .queue_flags = LATEST, .messages = 2},
     {"command", act_command, .queue_flags = CUMP_QUEUE_NAMED, .messages = 1},
-    {"tickets", act_tickets, .prepare = issue_ticket, .needs_keeper = true},
+    {"pool", act_as_pool, .prepare = submit_two_tasks, .check = find_the_task},
+    {"tickets", act_tickets, .prepare = issue_ticket, .check = redeem_what_is_left, .needs_keeper = true},
     {"fork", act_fork, .messages = 1, .needs_keeper = true},
 };
 
@@ -422,10 +464,8 @@ void scene_check(const struct scenario *scenario)
         check_deliveries(scenario, reader);
     }
     check_queue_has_all_its_room();
-    if (scene.ticket) {
-        int status = redeem_block();
-        CHECK(status == CUMP_OK || (status == CUMP_GONE && account->is_redeeming));
-    }
+    if (scenario->check)
+        scenario->check();
     CHECK(check_whole(scene.attachments[BLOCK]->base) == SHARED_SERIAL);
 
     for (unsigned i = 0; i < ATTACHMENTS; i++)

@@ -8,6 +8,7 @@ struct scenario {
     const char *name;
     int (*act)(void);      /* returns the first error */
     void (*prepare)(void); /* optional */
+    void (*check)(void);   /* optional */
     uint32_t queue_flags;
     unsigned messages; /* in the queue beforehand */
     bool needs_keeper;
