@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import faulthandler
 import io
@@ -9,6 +10,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from multiprocessing import process, resource_tracker, spawn, util
 from typing import Any, NoReturn
@@ -57,6 +59,14 @@ def main(fds: list[int], server_fd: int | None = None) -> NoReturn:
     """Become the worker that the launch file describes. One that a server forked dies with that server."""
     _fds[:] = fds
     sys.exit(_Worker(interpreter.read_launch_file(fds[0])).live(server_fd))
+
+
+def _exit_soon(exitcode: int) -> None:
+    """The parent learns of a failure from the exit, which a non-daemon thread could put off for ever."""
+    timer = threading.Timer(2 * tree.GRACE, os._exit, (exitcode,))
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):
+        timer.start()
 
 
 class _Worker:
@@ -148,6 +158,8 @@ class _Worker:
         if exitcode:
             self._failed = True
             _lifecycle.fail()
+            if self._told.supervised:
+                _exit_soon(exitcode)
         return exitcode
 
     def _show(self, error: BaseException) -> None:

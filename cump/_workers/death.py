@@ -54,7 +54,7 @@ class Death:
     def cause(self) -> str:
         """The likely cause, as a noun phrase."""
         if self.error:
-            return f"an uncaught {self.error.lineage[0][1]}: {self.error.message}"
+            return f"an uncaught {self.error.lineage[0][1]}: {self.error.message}".removesuffix(": ")
         if self.exitcode >= 0:
             return "a call to sys.exit, os._exit or C's exit"
         return next((text for number, text in _CAUSES.items() if number == -self.exitcode), "another process")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -37,6 +38,18 @@ def make_current(ordinal: int) -> None:
 
     _after_import("torch", for_torch)
     _after_import("cupy", lambda cupy: cupy.cuda.Device(ordinal).use())
+
+
+def stream_setters() -> list[Callable[[], object]]:
+    """Calls that give a new thread this one's current streams, where those aren't the default ones."""
+    setters: list[Callable[[], object]] = []
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is not None and cuda.is_initialized() and (stream := cuda.current_stream()).cuda_stream:
+        setters.append(functools.partial(cuda.set_stream, stream))
+    cuda = getattr(sys.modules.get("cupy"), "cuda", None)
+    if cuda is not None and is_initialised() and (stream := cuda.get_current_stream()).ptr:
+        setters += [cuda.Device().use, stream.use]
+    return setters
 
 
 def is_initialised() -> bool:

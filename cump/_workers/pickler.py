@@ -36,11 +36,13 @@ _received_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakK
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Chooses between name and value. A subclass says what by value means in its direction."""
 
+    has_same_main = False  # Whether the other side has all of __main__, as after a fork.
+
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is not FunctionType and kind is not _CachedFunction and not issubclass(kind, type):
             return NotImplemented
-        if _goes_by_name(obj):
+        if _goes_by_name(obj, self.has_same_main):
             return NotImplemented
         if kind is _CachedFunction:
             return functions.reduce_cached(obj)
@@ -77,7 +79,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return functions.reduce(function, self._this_message.setdefault(id(source), private), shipped)
 
 
-class _Call:
+class Call:
     """Pickles as the result of a call."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
@@ -99,7 +101,7 @@ class _ShareRule:
         return int, ()
 
 
-class _ToWorker(_CodePickler):
+class ToWorker(_CodePickler):
     share: bool | None
 
     def _reduce_function(self, function: FunctionType) -> Any:
@@ -137,7 +139,7 @@ class _ToWorker(_CodePickler):
         """Only arguments are shared unasked: each worker has its own copy of a global's tensors."""
         if not self.share:
             return value
-        return _Call(operator.getitem, (_ShareRule(self, None), value, _ShareRule(self, True)), 1)
+        return Call(operator.getitem, (_ShareRule(self, None), value, _ShareRule(self, True)), 1)
 
 
 class ToParent(_CodePickler):
@@ -149,7 +151,7 @@ class ToParent(_CodePickler):
         return super()._reduce_class(cls)
 
 
-class TaskPickler(MessagePickling, _ToWorker):
+class TaskPickler(MessagePickling, ToWorker):
     """For messages from a parent to its workers."""
 
 
@@ -177,7 +179,7 @@ def _is_importable(module_name: Any) -> bool:
     return not by_value or not any(f"{module_name}.".startswith(f"{name}.") for name in by_value)
 
 
-def _goes_by_name(obj: Any) -> bool:
+def _goes_by_name(obj: Any, has_same_main: bool) -> bool:
     module_name, qualified_name = getattr(obj, "__module__", None), obj.__qualname__
     found = sys.modules.get(module_name or "")
     for name in qualified_name.split("."):
@@ -185,7 +187,7 @@ def _goes_by_name(obj: Any) -> bool:
     if found is not obj:
         return False
     if module_name in MAIN_NAMES:
-        return namespaces.main().workers_can_look_up(qualified_name)
+        return has_same_main or namespaces.main().workers_can_look_up(qualified_name)
     return _is_importable(module_name)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import math
+import numbers
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sized
@@ -27,9 +28,13 @@ _P = TypeVar("_P", bound="Pool")
 def _checked_timeout(seconds: Any) -> float | None:
     if seconds is None or seconds == math.inf:
         return None
-    if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not seconds > 0:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
         raise ValueError(f"task_timeout must be a positive number of seconds or None, not {seconds!r}")
     return float(seconds)
+
+
+def _call(func: Callable[..., Any], args: Iterable[Any], kwds: Mapping[str, Any] | None) -> tuple[Any, ...]:
+    return func, args if type(args) is tuple else settings.arguments("args", args), kwds or {}
 
 
 class Pool:
@@ -75,7 +80,9 @@ class Pool:
             raise ValueError("maxtasksperchild must be a positive int or None")
         if not isinstance(retries, int) or retries < 0:
             raise ValueError(f"retries must be a whole number, not {retries!r}")
-        rules = Rules(initializer, maxtasksperchild, _checked_timeout(task_timeout))
+        initargs = settings.arguments("initargs", initargs)
+        self._task_timeout = _checked_timeout(task_timeout)
+        rules = Rules(initializer, maxtasksperchild, self._task_timeout)
         plan = settings.plan(
             self._processes,
             devices=devices,
@@ -90,7 +97,7 @@ class Pool:
         self._dispatcher = Dispatcher(
             [worker.device == settings.HOST for worker in plan], self._share, retries
         )
-        self._supervisor = Supervisor(self._dispatcher, rules, tuple(initargs), self._start_worker)
+        self._supervisor = Supervisor(self._dispatcher, rules, initargs, self._start_worker)
         self._supervisor.start(plan, util.Finalize(self, self._supervisor.terminate, exitpriority=15).cancel)
 
     @staticmethod
@@ -143,7 +150,7 @@ class Pool:
     def apply(
         self, func: Callable[..., _T], args: Iterable[Any] = (), kwds: Mapping[str, Any] | None = None
     ) -> _T:
-        result: _T = self._own_dispatcher().call(self, (func, args, kwds or {}))
+        result: _T = self._own_dispatcher().call(self, _call(func, args, kwds))
         return result
 
     def apply_async(
@@ -155,7 +162,7 @@ class Pool:
         error_callback: Callback = None,
     ) -> AsyncResult:
         result = AsyncResult(callback, error_callback)
-        self._own_dispatcher().submit(self, (func, args, kwds or {})).add_done_callback(result._follow)
+        self._own_dispatcher().submit(self, _call(func, args, kwds)).add_done_callback(result._follow)
         return result
 
     def _submit_chunk(self, func: Callable[..., Any], is_starred: bool, chunk: list[Any]) -> Future[Any]:
@@ -174,7 +181,8 @@ class Pool:
         with self._own_dispatcher().feeding():
             items = list(iterable)
             if chunksize is None or not items:
-                chunksize = max(1, math.ceil(len(items) / (4 * self._processes)))
+                # A chunk is one task, and the caller has chosen the timeout with one item in mind.
+                chunksize = 1 if self._task_timeout else max(1, math.ceil(len(items) / (4 * self._processes)))
             chunks = list(pool_results.chunks_of(items, settings.positive("chunksize", chunksize)))
             result = MapResult(len(chunks), pool_results.progress_bar(progress, len(items)), *callbacks)
             for index, chunk in enumerate(chunks):

@@ -16,6 +16,7 @@ import functools
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, cast
@@ -23,7 +24,7 @@ from typing import Any, NoReturn, cast
 from cump import _core, _domain
 from cump._errors import DomainError, Error, OutOfMemoryError, ShutDown, WorkerDied
 from cump._memory import retry_with_room
-from cump._workers import output, pool_task
+from cump._workers import output, pool_backup, pool_task
 from cump._workers.pickler import TaskPickler
 from cump._workers.pool_task import Task, TaskFuture
 from cump._workers.pool_worker import AWAITED, Lines
@@ -51,6 +52,7 @@ class Dispatcher:
         self.lines = Lines(_new_line(), _new_line(), _new_line())
         self.desks: dict[int, _core.Handle] = {}  # By lane; the supervisor keeps it.
         self._loopback = _new_line() if retries else None
+        self.pickler = TaskPickler
         self._share = share
         self._retries = retries
         # By lane. A task that either kind of worker may take waits on the host, where both can reach it.
@@ -103,13 +105,13 @@ class Dispatcher:
             with contextlib.suppress(DomainError):
                 self.lines.tasks.command(_core.SHUT_DOWN)
 
-    def _put(self, task: Task, call: tuple[Any, ...]) -> None:
+    def _put(self, task: Task, call: object) -> None:
         arguments = (
             call,
             None,
             self._share,
             self._devices[task.lane],
-            TaskPickler,
+            self.pickler,
             task.lane,
             task.tag,
             None,
@@ -127,9 +129,9 @@ class Dispatcher:
             self._pending[task.tag] = task
         try:
             if self._loopback:
-                task.backup = pool_task.snapshot(call, self._loopback, task.tag)
+                task.backup = pool_backup.freeze(call, self._loopback, task.tag)
                 task.retries_left = self._retries
-            self._put(task, call)
+            self._put(task, task.backup or call)
         except BaseException as error:
             self.fail(task.tag, self.failure or error)
             if not isinstance(error, Exception):
@@ -157,9 +159,10 @@ class Dispatcher:
         self._send(task, call, False)
         try:
             reply = self._await(task)
-        except BaseException:  # Ctrl-C: the reply must still be taken, or the pool would never be done.
+        except BaseException:  # Ctrl-C
+            task.retries_left = 0
             if task.tag in self._pending and not self._withdraw(task.tag):
-                threading.Thread(target=self._await, args=(task,), daemon=True).start()
+                threading.Thread(target=self._forget, args=(task.tag,), daemon=True).start()
             raise
         output.drain()
         if reply is None:
@@ -173,6 +176,7 @@ class Dispatcher:
 
     def _await(self, task: Task) -> Any:
         """The worker's reply, or None once the task has an error instead."""
+        error: BaseException | None
         while not task.error:
             try:
                 _, reply, error = self.lines.awaited_replies.get(_RECHECK, None, False, task.tag, None)
@@ -191,6 +195,14 @@ class Dispatcher:
         with contextlib.suppress(Error):
             self.lines.awaited_replies.withdraw(task.tag)  # The message that was meant to wake this caller.
         return None
+
+    def _forget(self, tag: int) -> None:
+        """See off a task whose caller has left, perhaps with its reply, or the pool would never be done."""
+        with contextlib.suppress(Error):
+            while self._is_taken(tag):
+                time.sleep(_RECHECK)
+            self.lines.awaited_replies.withdraw(tag)
+        self._take(tag)
 
     def _take(self, tag: int) -> Task | None:
         task = self._pending.pop(tag, None)
@@ -274,4 +286,5 @@ class Dispatcher:
             self.collector.join()
         self.fail_all()
         self.desks.clear()
+        self._loopback = self._loopback and _ENDED
         self.lines = Lines(_ENDED, _ENDED, _ENDED)  # Frees the arguments of tasks that never ran.

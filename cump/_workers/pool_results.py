@@ -5,20 +5,23 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
 import multiprocessing
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from time import monotonic
 from types import GenericAlias
 from typing import Any
 
+from cump._workers import gpu
 from cump._workers.pool_dispatch import Dispatcher
 
 Callback = Callable[[Any], object] | None
 
-_RECHECK = 0.1  # Seconds between a blocked feeder's looks at whether the pool has closed.
+_RECHECK = 0.1  # Seconds between a blocked imap's looks at whether the pool has closed or failed.
 
 
 def run_chunk(function: Callable[..., Any], chunk: Iterable[Any], is_starred: bool) -> list[Any]:
@@ -173,19 +176,29 @@ class _Stream:
                 if self.is_abandoned:
                     break
         except BaseException as error:
-            failed: Future[Any] = Future()
-            failed.set_exception(dispatcher.failure or error)
-            self._add(failed)
-        finally:
-            with self.changed:
-                self.is_fed = True
-                self.changed.notify_all()
+            self._end(dispatcher.failure or error)
+        else:
+            self._end(None)
 
-    def take(self, timeout: float | None) -> Future[Any] | None:
-        """The next chunk's finished future, or None at the end."""
+    def _end(self, error: BaseException | None) -> None:
         with self.changed:
-            if not self.changed.wait_for(self._has_news, timeout):
-                raise multiprocessing.TimeoutError
+            if error is not None and not self.is_fed:
+                failed: Future[Any] = Future()
+                failed.set_exception(error)
+                self._add(failed)
+            self.is_fed = True
+            self.changed.notify_all()
+
+    def take(self, dispatcher: Dispatcher, timeout: float | None) -> Future[Any] | None:
+        """The next chunk's finished future, or None at the end."""
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        with self.changed:
+            while not self.changed.wait_for(self._has_news, min(_RECHECK, deadline - monotonic())):
+                # The feeder can't report this while it waits for an input, such as a queue, that has stalled.
+                if dispatcher.failure and not self.undelivered:
+                    self._end(dispatcher.failure)
+                elif monotonic() >= deadline:
+                    raise multiprocessing.TimeoutError
             if not self.outcomes:
                 return None
             self.undelivered -= 1
@@ -194,6 +207,13 @@ class _Stream:
 
     def _has_news(self) -> bool:
         return self.outcomes[0].done() if self.outcomes else self.is_fed and not self.undelivered
+
+
+def _on_streams(setters: list[Callable[[], object]], chunks: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    """The feeder must copy the input's tensors on the caller's streams, where they are being computed."""
+    for setter in setters:
+        setter()
+    yield from chunks
 
 
 class IMapIterator:
@@ -211,8 +231,10 @@ class IMapIterator:
     ) -> None:
         stream = self._stream = _Stream(window, is_ordered)
         self._values: collections.deque[Any] = collections.deque()
+        self._dispatcher = dispatcher
         self._bar = bar
         self._on_drop: weakref.finalize[[], IMapIterator] | None = None
+        chunks = _on_streams(gpu.stream_setters(), chunks)
         feeding = contextlib.ExitStack()
         feeding.enter_context(dispatcher.feeding())
 
@@ -229,7 +251,7 @@ class IMapIterator:
         # An iterator that is read and then dropped was broken out of; one never read is run for its effects.
         self._on_drop = self._on_drop or weakref.finalize(self, self._stream.abandon)
         while not self._values:
-            future = self._stream.take(timeout)
+            future = self._stream.take(self._dispatcher, timeout)
             if future is None:
                 if self._bar is not None:
                     self._bar.close()

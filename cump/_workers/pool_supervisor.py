@@ -75,9 +75,8 @@ class Supervisor:
     def _start(self, settings: Settings, attempt: int) -> Worker:
         post = Post(settings.index + 1, settings.device == HOST, _core.new_flag(), _core.new_flag())
         arguments = (self._dispatcher.lines, post, self._initargs, self._rules)
-        process = self._start_worker(settings, pool_worker.serve, arguments)
         self._dispatcher.desks[post.lane] = post.desk
-        return Worker(settings, post, process, attempt)
+        return Worker(settings, post, self._start_worker(settings, pool_worker.serve, arguments), attempt)
 
     def terminate(self, *, gently: bool = False) -> None:
         """End the workers; `gently` lets idle ones run their exit handlers."""
@@ -133,7 +132,7 @@ class Supervisor:
         """Settle what a worker that has ended leaves behind, and start its replacement."""
         dispatcher = self._dispatcher
         death = worker.process.death()
-        tag = worker.post.desk.read()[0]
+        tag, last_taken, _ = worker.post.desk.read()
         was_ready = worker.post.ready.wait(0)
         output.drain()
         if tag and tag == worker.overrun:
@@ -144,7 +143,7 @@ class Supervisor:
             dispatcher.retry_or_fail(
                 tag, _died(f"while running {dispatcher.describe(tag)}, {worker} {death}", death)
             )
-        elif not was_ready and death.error:
+        elif death.error and not last_taken:  # Its replacement would get no further.
             dispatcher.refuse(death.error.unpack())
         elif not was_ready and (death.exitcode >= 0 or worker.attempt == _STARTS):
             dispatcher.refuse(_died(f"before it was ready, {worker} {death}", death))

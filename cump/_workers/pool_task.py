@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import multiprocessing
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import FunctionType
 from typing import Any
 
-from cump import _core
 from cump._errors import Error, WorkerDied
-from cump._pickling import MessagePickling
 
 
 class TaskTimeout(WorkerDied, TimeoutError, multiprocessing.TimeoutError):
@@ -32,7 +28,7 @@ class Task:
         self.owner = owner  # The Pool, which must not be collected while it has work.
         self.future: Future[Any] | None = None  # None if the caller waits for the reply itself.
         self.error: BaseException | None = None  # For such a caller, what came instead of a reply.
-        self.backup: tuple[Any, ...] | None = None
+        self.backup: object = None  # Unpickles as the call, for a retry.
         self.retries_left = 0
 
     def __str__(self) -> str:
@@ -54,35 +50,14 @@ class TaskFuture(Future[Any]):
         self.set_running_or_notify_cancel()
         return True
 
+    def result(self, timeout: float | None = None) -> Any:
+        # The base class takes an exception that is false, as one with a length of 0 is, for a result of None.
+        if (error := self.exception(timeout)) is None:
+            return super().result()
+        try:
+            raise error
+        finally:
+            del error, self  # The traceback holds this frame.
+
     def running(self) -> bool:
         return not self.done() and self._is_running()
-
-
-_kept = threading.local()
-
-
-def _recall(index: int) -> object:
-    return _kept.code[index]
-
-
-class _KeepsCode(MessagePickling):
-    """For a message to this same process, in which any function or class can stay as it is."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if obj is _recall or not isinstance(obj, (FunctionType, type)):
-            return super().reducer_override(obj)
-        _kept.code.append(obj)
-        return _recall, (len(_kept.code) - 1,)
-
-
-def snapshot(call: tuple[Any, ...], loopback: _core.Handle, tag: int) -> Any:
-    """A copy for a retry, safe from the caller's later writes and from those of the first attempt."""
-    _kept.code = []
-    try:
-        loopback.put(call, None, None, None, _KeepsCode, tag, tag, None)
-        _, copy, error = loopback.get(None, None, False, tag, None)
-    finally:
-        del _kept.code
-    if error:
-        raise error
-    return copy

@@ -51,7 +51,9 @@ class Process(process.BaseProcess):
     ) -> None:
         if target is not None and not callable(target):
             raise TypeError(f"target must be callable, not {target!r}: pass the function without calling it")
-        super().__init__(group, target, name, args, kwargs or {}, daemon=daemon)
+        if callable(group):
+            raise TypeError("the first argument of Process is `group`: pass the function as target=")
+        super().__init__(group, target, name, settings.arguments("args", args), kwargs or {}, daemon=daemon)
         self._cump_settings = settings.checked(device, env, threads)
 
     @property

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cump import _devices
+from cump._endpoint import Reader
 from cump._workers.info import WorkerInfo, worker_info
 
 HOST = _devices.HOST
@@ -108,7 +109,7 @@ def plan(
 
 def device_list(devices: object) -> list[Any]:
     if isinstance(devices, str) or not isinstance(devices, Iterable):
-        raise TypeError(f"devices must be a list of devices, such as [{devices!r}]")
+        raise TypeError(f"devices must be a list of devices, such as ['cuda:0'], not {devices!r}")
     if not (listed := list(devices)):
         raise ValueError("devices is empty: name at least one, or pass None")
     return listed
@@ -120,6 +121,13 @@ def positive(name: str, value: Any) -> int:
     if value < 1:
         raise ValueError(f"{name} must be at least 1, not {value}")
     return operator.index(value)
+
+
+def arguments(name: str, value: Any) -> tuple[Any, ...]:
+    # A queue is iterable, so `args=(q)` would swallow its messages and then wait for ever.
+    if isinstance(value, Reader) or not (isinstance(value, Iterable) or hasattr(value, "__getitem__")):
+        raise TypeError(f"{name} must be a tuple, not {value!r}: for one argument write (x,), with the comma")
+    return tuple(value)
 
 
 def allowed_cores() -> int:

@@ -184,7 +184,7 @@ def start_ranks(
     """`spawn`, for any kind of process: `make_rank(index, target, args)` returns one that isn't started."""
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}: pass the function without calling it")
-    args = tuple(args)
+    args = settings.arguments("args", args)
     ranks: list[BaseProcess] = []
     with contextlib.ExitStack() as on_error:
         on_error.callback(tree.end, ranks)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import cump
@@ -31,7 +32,20 @@ def hold(started, release=None):
     return release.wait() if release else time.sleep(3600)
 
 
+class NoProblems(Exception):
+    def __len__(self):
+        return 0
+
+
+def break_the_worker_loop():
+    sys.modules["cump._workers.pool_worker"]._run_one = lambda *_: strike("raise")
+
+
 def strike(fault):
+    if fault == "empty":
+        raise NoProblems
+    if fault == "interrupt":
+        raise KeyboardInterrupt
     if fault == "raise":
         raise KeyError("struck")
     if fault == "exit":

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import cump
+from tests.support.gpu import stall_stream
 from tests.support.processes import PATIENCE, is_gone, run_script, wait_until
 from tests.support.tensors import filled, value_of
 from tests.workers import pool_tasks as tasks
@@ -201,9 +202,37 @@ def test_a_bad_option_is_refused_by_name(options):
         cump.Pool(**options)
 
 
+def test_a_queue_given_as_args_without_the_comma_is_refused_and_keeps_its_messages():
+    q = cump.Queue()
+    q.put(1)
+    q.shutdown()
+    with cump.Pool(1) as pool:
+        for mistake in (
+            lambda: cump.Process(target=print, args=q),
+            lambda: cump.spawn(print, q),
+            lambda: cump.Pool(1, print, q),
+            lambda: pool.apply(print, q),
+            lambda: pool.apply_async(print, 3),
+        ):
+            with pytest.raises(TypeError, match=r"args must be a tuple.*comma"):
+                mistake()
+    assert list(q) == [1]
+
+
 def test_a_pool_cannot_be_pickled():
     with cump.Pool(1) as pool, pytest.raises(NotImplementedError, match="cannot be passed"):
         pickle.dumps(pool)
+
+
+@pytest.mark.gpu
+def test_imap_copies_its_input_on_the_callers_stream(torch):
+    tensor = torch.zeros(2, device="cuda")
+    torch.cuda.synchronize()
+    with cump.Pool(devices=["cpu"]) as pool, torch.cuda.stream(torch.cuda.Stream()):
+        assert pool.apply(tasks.describe, (tensor + 0,)) == ("cpu", [0, 0])
+        stall_stream()
+        tensor += 1
+        assert list(pool.imap(tasks.describe, [tensor])) == [("cpu", [1, 1])]
 
 
 @pytest.mark.gpu

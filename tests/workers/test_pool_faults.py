@@ -1,13 +1,16 @@
 """A pool whose workers don't behave: each fault costs one task, and nothing hangs."""
 
+import multiprocessing
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE, is_gone, wait_until
+from tests.support.processes import PATIENCE, is_gone, run_script, wait_until
+from tests.support.tensors import filled
 from tests.workers import harness
 from tests.workers import pool_tasks as tasks
 
@@ -85,14 +88,49 @@ def test_a_death_names_the_task_and_spares_the_other_workers():
     assert spared.result(0)
 
 
-def test_a_retry_sees_the_arguments_as_they_were_submitted():
-    array, attempts = np.arange(3), cump.empty(1, np.int64)
-    attempts[0] = 0
+def test_a_retry_sees_closures_globals_and_pipes_as_they_were_submitted():
+    script = """
+        import multiprocessing, os, numpy as np, cump
+        def report(attempts, pipe, recall):
+            attempts[0] += 1
+            if attempts[0] == 1:
+                release.wait()
+                os._exit(1)
+            pipe.send((rate, weights.tolist(), recall()))
+        def main():
+            global rate
+            step = 1
+            with cump.Pool(1, retries=1) as pool:
+                future = pool.submit(report, attempts, theirs, lambda: step)
+                rate = step = weights[0] = 9
+                release.set()
+            future.result()
+        rate, weights, release, attempts = 1, np.ones(1, int), cump.Event(), cump.empty(1, int)
+        attempts[0] = 0
+        ours, theirs = multiprocessing.Pipe()
+        main()
+        print(ours.recv(), attempts)
+    """
+    assert run_script(script).stdout == "(1, [1], 1) [2]\n"
+
+
+def test_with_retries_a_task_takes_a_subscription_and_is_unpickled_only_in_the_worker():
+    news = cump.Broadcast()
+    subscription = news.subscribe()
+    news.put("first")
     with cump.Pool(1, retries=1) as pool:
-        future = pool.submit(lambda *both: tasks.spoil_and_die_once(*both), array, attempts)
-        array[:] = 9
-        assert future.result(PATIENCE) == [0, 1, 2]
-    assert attempts[0] == 2
+        assert pool.apply(cump.Subscription.get, (subscription,)) == "first"
+        with pytest.raises(cump.WorkerDied):
+            pool.apply(tasks.add, (tasks.StrikesWhenUnpickled("exit"),))
+
+
+def test_a_retry_sees_a_tensor_as_it_was_submitted(device):
+    tensor, attempts = filled(1, device, 16), cump.empty(1, np.int64)
+    submitted, attempts[0] = tensor.tolist(), 0
+    with cump.Pool(1, retries=1) as pool:
+        future = pool.submit(tasks.spoil_and_die_once, tensor, attempts)
+        tensor += 1
+        assert future.result(PATIENCE) == submitted
 
 
 def test_retries_run_out_and_do_not_cover_exceptions():
@@ -120,6 +158,46 @@ def test_a_task_that_overruns_is_killed_once_and_time_spent_waiting_does_not_cou
     assert started.qsize() == 1
 
 
+def test_under_a_task_timeout_each_item_of_a_map_is_a_task_of_its_own():
+    with cump.Pool(1, maxtasksperchild=4, task_timeout=PATIENCE) as pool:
+        pids = pool.map(lambda _: os.getpid(), range(5))
+    assert len(set(pids)) == 2
+
+
+def test_a_worker_that_can_never_take_a_task_fails_the_pool():
+    with cump.Pool(1, tasks.break_the_worker_loop) as pool, pytest.raises(KeyError, match="struck"):
+        pool.submit(tasks.add, 1).result(PATIENCE)
+
+
+def test_an_imap_whose_input_has_stalled_learns_that_the_pool_has_ended():
+    inputs = cump.Queue()
+    inputs.put(1)
+    with cump.Pool(1) as pool:
+        results = pool.imap(tasks.add, inputs)
+        assert results.next(PATIENCE) == 2
+        with pytest.raises(multiprocessing.TimeoutError):
+            results.next(0)
+    with pytest.raises(cump.Error, match="terminated"):
+        results.next(PATIENCE)
+    assert list(results) == []
+    inputs.shutdown()
+    wait_until(lambda: not any("cump-pool" in thread.name for thread in threading.enumerate()))
+
+
+def test_a_pool_can_be_joined_after_ctrl_c_has_struck_while_apply_unpickled_its_result():
+    with cump.Pool(1) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            pool.apply(tasks.StrikesWhenUnpickled, ("interrupt",))
+        pid = pool.apply(os.getpid)
+        pool.close()
+        wait_until(lambda: is_gone(pid))
+
+
+def test_an_exception_that_is_false_is_still_raised():
+    with cump.Pool(1) as pool, pytest.raises(tasks.NoProblems):
+        pool.submit(tasks.strike, "empty").result(PATIENCE)
+
+
 @pytest.mark.parametrize(("fault", "starts"), [("raise", 1), ("exit", 1), ("SIGSEGV", 3)])
 def test_a_failing_initializer_fails_the_pool_and_is_not_respawned_for_ever(fault, starts):
     started = cump.Queue()
@@ -129,6 +207,15 @@ def test_a_failing_initializer_fails_the_pool_and_is_not_respawned_for_ever(faul
             with pytest.raises(kind, match=words):
                 attempt()
     assert started.qsize() == starts
+
+
+def test_an_initializer_that_fails_after_starting_a_thread_still_fails_the_pool():
+    def initialize():
+        threading.Thread(target=threading.Event().wait).start()
+        tasks.strike("raise")
+
+    with cump.Pool(1, initialize) as pool, pytest.raises(KeyError, match="struck"):
+        pool.ready(PATIENCE)
 
 
 def test_ctrl_c_raises_once_and_ends_the_workers(tmp_path):

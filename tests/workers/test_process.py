@@ -272,3 +272,8 @@ def test_readers_hear_nothing_of_a_producer_that_was_terminated():
 def test_a_worker_that_ignores_interrupts_carries_on():
     (plan,) = settings.plan(1, ignore_interrupts=True)
     assert call(lambda: signal.raise_signal(signal.SIGINT) or "carried on", plan=plan) == "carried on"
+
+
+def test_a_function_given_as_the_first_argument_is_refused_with_the_remedy():
+    with pytest.raises(TypeError, match="target="):
+        cump.Process(print)
