@@ -46,6 +46,10 @@ class Endpoint:
 
     def _attach(self, handle: _core.Handle) -> None:
         self._handle = _handles.intern(handle)
+        util.register_after_fork(self, _take_if_given)
+
+    def _take_after_fork(self) -> None:
+        self._handle.await_message(0, False)  # A subscription ends with the process that has looked at it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._handle.id  # noqa: B018 (raises if closed)
@@ -90,12 +94,12 @@ def _count(value: Any, what: str) -> int:
         raise TypeError(f"{what} must be an integer, not {value!r}") from None
 
 
-def _presume_producer(writer: Writer) -> None:
+def _take_if_given(endpoint: Endpoint) -> None:
     """A forked child is given a handle without any pickling."""
     process = multiprocessing.current_process()
     given = (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values())
-    if not writer._closed and any(argument is writer for argument in given):
-        writer._handle.command(_core.PRESUME_PRODUCER)
+    if not endpoint._closed and any(argument is endpoint for argument in given):
+        endpoint._take_after_fork()
 
 
 class Writer(Endpoint):
@@ -103,9 +107,8 @@ class Writer(Endpoint):
     _place: _devices.Place | None = None
     _target: int | None = None  # `_place` as this process numbers it, once known.
 
-    def _attach(self, handle: _core.Handle) -> None:
-        super()._attach(handle)
-        util.register_after_fork(self, _presume_producer)
+    def _take_after_fork(self) -> None:
+        self._handle.command(_core.PRESUME_PRODUCER)
 
     def _open(
         self,
@@ -204,7 +207,9 @@ class Reader(Endpoint):
             device = _devices.parse(device)
         try:
             return self._handle.get(timeout if block else 0, device, self._reports_deaths)
-        except OutOfMemoryError:
+        except OutOfMemoryError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:
+                raise  # From unpickling, so the message has been taken.
             return retry_with_room(self._handle.get, timeout if block else 0, device, self._reports_deaths)
 
     def get_nowait(self) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import threading
@@ -90,11 +89,12 @@ def start_sweeper() -> None:
 
 
 def _finish_at_exit(_: object = None) -> None:
-    # multiprocessing's forked children run only their own finalizers, and forget their parent's.
+    # Unlike an atexit handler, this runs after the children have been joined, who may be borrowing tensors,
+    # and also in multiprocessing's forked children. A child runs only the finalizers that it made itself.
     util.Finalize(None, finish, exitpriority=-100)
 
 
 def install() -> None:
-    atexit.register(finish)
     _finish_at_exit()
+    os.register_at_fork(after_in_child=_finish_at_exit)
     util.register_after_fork(_finish_at_exit, _finish_at_exit)

@@ -30,7 +30,7 @@ void cump_lease_free(struct cump_lease *lease)
         return;
     free(lease->shared);
     free((void *)lease->streams);
-    free((void *)lease->events);
+    free(lease->fences);
     free(lease);
 }
 
@@ -126,6 +126,15 @@ void cump_lease_retain(struct cump_lease *lease)
     CUMP_ADD(lease->users, 1);
 }
 
+/* A GPU reads page-locked host memory late too: a non-blocking upload from it returns at once. */
+static const struct cump_memory_ops *find_fence(const struct cump_lease *lease)
+{
+    if (!lease->memory || lease->memory->ops->fence)
+        return lease->memory ? lease->memory->ops : NULL;
+    struct cump_memory *pinned_by = lease->mapping ? CUMP_LOAD(lease->mapping->pinned_by) : NULL;
+    return pinned_by && CUMP_LOAD(lease->is_handed_out) ? pinned_by->ops : NULL;
+}
+
 void cump_lease_release(struct cump_lease *lease)
 {
     if (!lease || CUMP_ADD(lease->users, -1) > 0)
@@ -141,8 +150,9 @@ void cump_lease_release(struct cump_lease *lease)
         cump_lease_free(lease);
         return;
     }
-    if (lease->memory && lease->memory->ops->fence) {
-        lease->state = lease->memory->ops->fence(lease) ? CUMP_LEASE_FENCED : CUMP_LEASE_PARKED;
+    lease->fenced_by = find_fence(lease);
+    if (lease->fenced_by) {
+        lease->state = lease->fenced_by->fence(lease) ? CUMP_LEASE_FENCED : CUMP_LEASE_PARKED;
         if (lease->state == CUMP_LEASE_PARKED)
             lease->parked_by = (pid_t)syscall(SYS_gettid);
     }

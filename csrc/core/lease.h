@@ -26,6 +26,11 @@ struct cump_range {
     const char *start, *end;
 };
 
+struct cump_fence {
+    struct cump_memory *device;
+    void *event;
+};
+
 struct cump_lease {
     uint32_t users; /* atomic */
     enum cump_lease_state state;
@@ -45,10 +50,12 @@ struct cump_lease {
     struct cump_range *shared;         /* or these parts are; under the leases' lock, as is `streams` */
     uint32_t shared_count;
 
-    /* Of device memory. */
-    void **streams; /* that the stream fence must cover */
-    void **events;
-    uint32_t stream_count, event_count;
+    /* Of memory that a device may be reading. */
+    bool is_handed_out;                      /* atomic: the user has had a tensor in it */
+    const struct cump_memory_ops *fenced_by; /* set at its release */
+    void **streams;                          /* that the stream fence must cover */
+    struct cump_fence *fences;
+    uint32_t stream_count, fence_count;
     pid_t parked_by;                          /* a thread */
     void (*finish)(struct cump_lease *lease); /* optional: runs once the memory is out of use */
     void *backing;                            /* for `finish` */

@@ -105,7 +105,7 @@ int cump_member_ask(struct cump_packet *packet, int send_fd, int *reply_fd, stru
 
 void cump_member_nudge_keeper(void)
 {
-    struct cump_packet packet = {.code = CUMP_NUDGE};
+    struct cump_packet packet = {.code = CUMP_NUDGE, .values = {(uint64_t)getpid()}};
     cump_packet_send(line.socket, &packet, -1);
 }
 
@@ -335,4 +335,6 @@ void cump_member_resume_child(cump_ref child)
     line.standing = child ? FORKED : FORK_FAILED;
     /* With no member of its own, it must not speak for its parent's. */
     cump_self = child ? child : CUMP_DOMAIN_MEMBER;
+    if (child)
+        cump_member_nudge_keeper(); /* so that it knows whom to look at, should the socket close */
 }

@@ -18,7 +18,7 @@ enum cump_request {
     CUMP_ADD_SEGMENT, /* size, arena, pool, and its descriptor -> segment id */
     CUMP_GET_SEGMENT, /* segment id -> its descriptor */
     CUMP_TRIM,        /* nothing -> the epoch at which every idle segment is retired */
-    CUMP_NUDGE,       /* nothing, and no reply: look at the segments now */
+    CUMP_NUDGE,       /* the sender's pid; no reply: look at the segments now */
 };
 
 enum cump_role {

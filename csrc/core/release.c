@@ -52,7 +52,8 @@ static struct cump_lease *take_all(struct cump_lease **stack)
 static void count(const struct cump_lease *lease, int step)
 {
     CUMP_ADD(release.counts[lease->state], step);
-    if (lease->state == CUMP_LEASE_FENCED && cump_ref_kind((cump_ref)lease->object) != CUMP_LOAN)
+    if (lease->state == CUMP_LEASE_FENCED && lease->memory != &cump_host_memory &&
+        cump_ref_kind((cump_ref)lease->object) != CUMP_LOAN)
         CUMP_ADD(CUMP_MEMBER_AT(cump_self)->fencing_bytes, step * lease->size);
 }
 
@@ -101,9 +102,9 @@ static bool has_waited(struct cump_lease *lease, enum caller caller)
 {
     switch (lease->state) {
     case CUMP_LEASE_PARKED:
-        return may_unpark(lease, caller) && lease->memory->ops->fence(lease);
+        return may_unpark(lease, caller) && lease->fenced_by->fence(lease);
     case CUMP_LEASE_FENCED:
-        return lease->memory->ops->has_passed_fence(lease);
+        return lease->fenced_by->has_passed_fence(lease);
     case CUMP_LEASE_IN_FLIGHT:
         return cump_signal_has_landed(&lease->signal, cump_self) ||
                (caller != QUICK_CALL && cump_now() - lease->since > SUSPECT_AFTER &&

@@ -161,6 +161,12 @@ int cump_memory_of_ordinal(int ordinal, struct cump_memory **memory)
     return CUMP_OK;
 }
 
+struct cump_gpu *cump_gpu_after(struct cump_gpu *gpu)
+{
+    struct cump_gpu *next = gpu ? gpu + 1 : driver.gpus;
+    return next < driver.gpus + driver.count ? next : NULL;
+}
+
 static int find_by_uuid(const uint8_t uuid[CUMP_UUID_BYTES], struct cump_memory **memory)
 {
     int status = load();

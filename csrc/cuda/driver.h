@@ -18,6 +18,7 @@
     X(cuDevicePrimaryCtxRetain)          \
     X(cuDevicePrimaryCtxRelease)         \
     X(cuCtxGetCurrent)                   \
+    X(cuCtxSynchronize)                  \
     X(cuCtxSetCurrent)                   \
     X(cuThreadExchangeStreamCaptureMode) \
     X(cuStreamCreate)                    \
@@ -117,6 +118,9 @@ struct cump_scope {
 int cump_scope_enter(struct cump_scope *scope, struct cump_gpu *gpu);
 int cump_scope_enter_context(struct cump_scope *scope, CUcontext context);
 void cump_scope_leave(struct cump_scope *scope);
+
+/* This process's GPUs in turn, from NULL to NULL. The driver must be loaded. */
+struct cump_gpu *cump_gpu_after(struct cump_gpu *gpu);
 
 int cump_gpu_open(struct cump_memory *memory);
 bool cump_gpu_is_broken(struct cump_memory *memory);

@@ -26,7 +26,7 @@ int cump_memory_of_ordinal(int ordinal, struct cump_memory **memory);
 bool cump_gpu_is_direct(const struct cump_memory *memory);
 bool cump_gpu_is_forced_through_host(void);
 
-/* Notes the current streams in a lease that is being handed out, for the stream fence. */
+/* Says that a lease's memory is being handed out, and notes the current streams for the stream fence. */
 int cump_gpu_note_streams(struct cump_lease *lease);
 
 /* One piece of a message. With no bytes, it only makes the message wait for `stream`. */
@@ -51,7 +51,7 @@ int cump_memory_supply(struct cump_memory *memory, uint64_t bytes, struct cump_l
 int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const struct cump_extent *extents,
                           size_t count);
 
-/* Copies within one memory, or waits for one stream, and returns when that is done. */
+/* Copies within one GPU after all its queued work, or waits for one stream, and returns when that is done. */
 int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *extent);
 int cump_gpu_await_stream(struct cump_memory *memory, void *stream);
 

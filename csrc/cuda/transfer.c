@@ -256,7 +256,9 @@ int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *e
     int status = cump_scope_enter(&scope, gpu);
     if (status < 0)
         return status;
-    status = drain(gpu->stream, cump_gather(gpu, gpu->stream, extent, 1));
+    status = cump_driver_check(cump_cu.cuCtxSynchronize(), "cuCtxSynchronize");
+    if (status == CUMP_OK)
+        status = drain(gpu->stream, cump_gather(gpu, gpu->stream, extent, 1));
     cump_scope_leave(&scope);
     return status;
 }

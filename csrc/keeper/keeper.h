@@ -18,6 +18,7 @@ struct cump_client {
     int socket;      /* -1 for an escort, and once closed */
     int pidfd;       /* -1 unless its process is watched through one */
     pid_t pid;       /* the process whose end is this member's; 0 if the socket's closing is */
+    pid_t sender;    /* who last said that it has the socket */
     cump_ref member; /* 0 until it joins */
     cump_ref parent; /* of an escort with no pid yet: the member that it ends with */
     bool is_observer;

@@ -81,8 +81,12 @@ void cump_client_hang_up(struct cump_client *client)
 {
     close(client->socket);
     client->socket = -1;
-    if (client->pid == 0)
-        client->has_ended = true;
+    if (client->pid != 0)
+        return;
+    /* A forked child that has closed its descriptors, but not called exec, still has what it inherited. */
+    struct cump_process_state state;
+    bool has_memory = client->sender && cump_process_read(client->sender, &state) && state.is_forked;
+    client->has_ended = !has_memory || cump_client_watch(client, client->sender) < 0;
 }
 
 bool cump_process_has_ended(pid_t pid)

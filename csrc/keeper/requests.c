@@ -116,7 +116,9 @@ void cump_client_serve(struct cump_client *client, int ledger_fd)
     bool is_joining = !client->member;
     if (result == CUMP_GONE || result == CUMP_INVALID || is_joining != (packet.code == CUMP_JOIN)) {
         cump_client_hang_up(client);
-    } else if (packet.code != CUMP_NUDGE) {
+    } else if (packet.code == CUMP_NUDGE) {
+        client->sender = is_pid(packet.values[0]) ? (pid_t)packet.values[0] : 0;
+    } else {
         if (result == CUMP_LIMIT)
             cump_status_explain("the keeper has too many open files; raise the hard limit, `ulimit -Hn`");
         else if (result == CUMP_OK)

@@ -135,7 +135,7 @@ static int place_parts(struct arrival *arrival, struct cump_wait *wait)
         struct placed *placed = &arrival->parts[i];
         if (is_away_from_home(placed))
             status = move_group(arrival, i, wait);
-        if (status == CUMP_OK && placed->home != &cump_host_memory && placed->lease != noted) {
+        if (status == CUMP_OK && placed->part->kind != CUMP_PART_HANDLE && placed->lease != noted) {
             noted = placed->lease;
             status = cump_gpu_note_streams(placed->lease);
         }
@@ -204,6 +204,10 @@ static PyObject *build_tensor(struct cump_state *state, const struct placed *pla
 static PyObject *build_array(const struct cump_part *part, struct cump_py_span *span)
 {
     const npy_intp *shape = (const npy_intp *)part->geometry;
+    if (cump_py_need_numpy() < 0) {
+        Py_DECREF(span);
+        return NULL;
+    }
     PyObject *array = PyArray_New(&PyArray_Type, part->dimensions, shape, (int)part->dtype,
                                   part->bytes ? shape + part->dimensions : NULL, span->start, 0,
                                   span->is_readonly ? 0 : NPY_ARRAY_WRITEABLE, NULL);

@@ -47,6 +47,11 @@ static PyObject *configure(PyObject *module, PyObject *args, PyObject *keywords)
     Py_RETURN_NONE;
 }
 
+int cump_py_need_numpy(void)
+{
+    return PyArray_API ? 0 : _import_array();
+}
+
 static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 {
     *type = (PyTypeObject *)PyType_FromModuleAndSpec(module, spec, NULL);
@@ -70,7 +75,7 @@ static int exec_module(PyObject *module)
     struct cump_state *state = PyModule_GetState(module);
     PyMethodDef *tables[] = {cump_domain_functions, cump_span_functions, cump_stream_functions,
                              cump_launch_functions};
-    if (_import_array() < 0 || add_type(module, &cump_handle_spec, &state->handle_type) < 0 ||
+    if (add_type(module, &cump_handle_spec, &state->handle_type) < 0 ||
         add_type(module, &cump_span_spec, &state->span_type) < 0 ||
         add_type(module, &cump_packer_spec, &state->packer_type) < 0)
         return -1;

@@ -35,6 +35,7 @@
     X(from_dlpack)      \
     X(is_torch_shared)  \
     X(is_gpu_shared)    \
+    X(share_whole)      \
     X(exact_dtypes)     \
     X(tensor_checks)
 
@@ -45,6 +46,7 @@ struct cump_state {
     CUMP_HOOKS(CUMP_OBJECT_FIELD)
     CUMP_NAMES(CUMP_OBJECT_FIELD)
     PyTypeObject *handle_type, *span_type, *packer_type;
+    struct cump_packer *packers; /* all that exist */
     bool has_sweeper, has_torch_cuda;
     bool is_finishing; /* the process is exiting, so each put completes before it returns */
 };
@@ -55,6 +57,9 @@ static inline struct cump_state *cump_state_of(void *instance)
 }
 
 #define CUMP_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+
+/* NumPy takes longer to import than all the rest, so that waits for the first array. */
+int cump_py_need_numpy(void);
 
 /* call.c: a stretch of core work, done without the GIL and open to Ctrl-C. */
 struct cump_call {
@@ -120,6 +125,7 @@ struct cump_py_span *cump_py_span_new(struct cump_state *state, struct cump_leas
 
 /* packer.c, put.c and get.c */
 extern PyType_Spec cump_packer_spec;
+PyObject *cump_py_keep_for_snapshots(PyObject *module, PyObject *args);
 PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count);
 

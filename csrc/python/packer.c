@@ -272,18 +272,22 @@ static bool is_shared_in_place(struct cump_state *state, PyObject *tensor, bool 
     return is_shared;
 }
 
-static int offer_exported(struct cump_packer *packer, PyObject *tensor, PyObject *capsule)
+/* False for what is not a dense tensor of whole bytes on the host or a CUDA GPU. */
+static bool describe_tensor(PyObject *capsule, struct source *source, int *ordinal)
 {
     const struct cump_dlpack *exported = PyCapsule_GetPointer(capsule, CUMP_DLPACK_NAME);
     if (!exported)
-        return -1;
+        return false;
     bool is_cuda = exported->device_type == CUMP_DLPACK_CUDA;
     bool is_host = exported->device_type == CUMP_DLPACK_CPU || exported->device_type == CUMP_DLPACK_PINNED;
     if (!(is_cuda || is_host) || !exported->data || exported->dimensions > CUMP_MAX_DIMENSIONS ||
         (exported->dimensions > 0 && !exported->strides) || exported->type.bits % 8 ||
         exported->type.lanes != 1)
-        return 0;
-    struct source source = {
+        return false;
+    int64_t item = exported->type.bits / 8;
+    int64_t bytes = cump_dense_bytes(exported->dimensions, exported->shape, exported->strides, item, item);
+    *ordinal = is_cuda ? exported->device_id : CUMP_HOST;
+    *source = (struct source){
         .kind = CUMP_PART_TORCH,
         .flags = CUMP_PART_MOVABLE,
         .dtype = exported->type.packed,
@@ -291,32 +295,62 @@ static int offer_exported(struct cump_packer *packer, PyObject *tensor, PyObject
         .shape = exported->shape,
         .strides = exported->strides,
         .start = (const char *)exported->data + exported->byte_offset,
+        .bytes = (uint64_t)bytes,
         .owner = capsule,
     };
-    int64_t item = exported->type.bits / 8;
-    int64_t bytes = cump_dense_bytes(source.dimensions, source.shape, source.strides, item, item);
-    if (bytes <= 0 || goes_by_reference(packer, source.start) ||
-        (packer->share == Py_None && is_shared_in_place(cump_state_of(packer), tensor, is_cuda)) ||
-        (is_cuda && cump_py_torch_stream(exported->device_id, &source.stream) < 0))
-        return PyErr_Occurred() ? -1 : 0;
-    source.bytes = (uint64_t)bytes;
-    int status = cump_memory_of_ordinal(is_cuda ? exported->device_id : CUMP_HOST, &source.memory);
-    return status < 0 ? fail(packer, status) : add_snapshot(packer, &source);
+    return bytes > 0 && (is_host || cump_py_torch_stream(exported->device_id, &source->stream) == 0);
+}
+
+/* With a span, the tensor goes as a reference to it. Without one it goes as a snapshot, unless it turns out
+ * to be shared, which is then reported. */
+static int export_tensor(struct cump_packer *packer, PyObject *tensor, struct cump_py_span *span,
+                         bool *is_shared)
+{
+    struct cump_state *state = cump_state_of(packer);
+    struct source source;
+    int ordinal = CUMP_HOST;
+    int taken = 0;
+    PyObject *capsule = PyObject_CallOneArg(state->to_dlpack, tensor);
+    if (!capsule)
+        is_not_false(NULL);
+    if (capsule && describe_tensor(capsule, &source, &ordinal)) {
+        int status = cump_memory_of_ordinal(ordinal, &source.memory);
+        *is_shared = span || goes_by_reference(packer, source.start) ||
+                     (packer->share == Py_None && is_shared_in_place(state, tensor, ordinal != CUMP_HOST));
+        source.owner = span ? (PyObject *)span : capsule;
+        if (status < 0)
+            taken = fail(packer, status);
+        else if (span)
+            taken = add_reference(packer, &source, span->handle.lease, span->offset);
+        else if (!*is_shared)
+            taken = add_snapshot(packer, &source);
+    }
+    Py_XDECREF(capsule);
+    return PyErr_Occurred() ? -1 : taken;
 }
 
 static int offer_tensor(struct cump_packer *packer, PyObject *tensor)
 {
     struct cump_state *state = cump_state_of(packer);
-    if (packer->share == Py_True || has_more_than_values(state, tensor))
+    bool is_shared = packer->share == Py_True;
+    if (has_more_than_values(state, tensor))
         return PyErr_Occurred() ? -1 : 0;
-    PyObject *capsule = PyObject_CallOneArg(state->to_dlpack, tensor);
-    if (!capsule) {
-        is_not_false(NULL);
-        return PyErr_Occurred() ? -1 : 0;
-    }
-    int taken = offer_exported(packer, tensor, capsule);
-    Py_DECREF(capsule);
+    int taken = is_shared ? 0 : export_tensor(packer, tensor, NULL, &is_shared);
+    if (taken != 0 || !is_shared || packer->target)
+        return taken;
+    /* Sharing may move the tensor's memory, so it is exported afterwards. */
+    PyObject *span = PyObject_CallOneArg(state->share_whole, tensor);
+    if (!span)
+        return -1;
+    if (Py_IS_TYPE(span, state->span_type))
+        taken = export_tensor(packer, tensor, (struct cump_py_span *)span, &is_shared);
+    Py_DECREF(span);
     return taken;
+}
+
+static bool is_array(PyObject *object)
+{
+    return PyArray_API && Py_IS_TYPE(object, &PyArray_Type);
 }
 
 /* 1 if the object is of a type that may be a part. */
@@ -329,7 +363,9 @@ static int is_candidate(struct cump_state *state, PyObject *object)
             return -1;
         Py_DECREF(result);
     }
-    return (PyObject *)type == state->Tensor || type == &PyArray_Type || type == state->span_type ||
+    if (!PyArray_API && strcmp(type->tp_name, "numpy.ndarray") == 0 && cump_py_need_numpy() < 0)
+        return -1;
+    return (PyObject *)type == state->Tensor || is_array(object) || type == state->span_type ||
            type == state->handle_type;
 }
 
@@ -339,7 +375,7 @@ int cump_packer_offer(struct cump_packer *packer, PyObject *object)
     int candidate = is_candidate(state, object);
     if (candidate <= 0)
         return candidate;
-    if (Py_IS_TYPE(object, &PyArray_Type))
+    if (is_array(object))
         return offer_array(packer, (PyArrayObject *)object);
     if (Py_IS_TYPE(object, state->span_type))
         return offer_span(packer, (struct cump_py_span *)object);
@@ -390,6 +426,8 @@ struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *
     if (!packer)
         return NULL;
     packer->vectorcall = persistent_id;
+    packer->next = state->packers;
+    state->packers = packer;
     packer->call = call;
     packer->share = Py_NewRef(share);
     packer->cargo[packer->head.cargo_count++].memory = &cump_host_memory;
@@ -403,6 +441,10 @@ static void dealloc(PyObject *self)
 {
     struct cump_packer *packer = (struct cump_packer *)self;
     PyTypeObject *type = Py_TYPE(self);
+    struct cump_packer **link = &cump_state_of(self)->packers;
+    while (*link != packer)
+        link = &(*link)->next;
+    *link = packer->next;
     Py_XDECREF(packer->share);
     Py_XDECREF(packer->keep);
     Py_XDECREF(packer->numbers);
@@ -414,6 +456,36 @@ static void dealloc(PyObject *self)
     PyMem_Free(packer->attachments.data);
     type->tp_free(self);
     Py_DECREF(type);
+}
+
+static bool reads_from(const struct cump_packer *packer, uintptr_t start, uint64_t bytes)
+{
+    const struct cump_copy *copies = (const struct cump_copy *)packer->copies.data;
+    for (size_t i = 0; packer->call && i < packer->copies.used / sizeof *copies; i++)
+        if (copies[i].bytes > 0 && (uintptr_t)copies[i].from - start < bytes)
+            return true;
+    return false;
+}
+
+/* keep_for_snapshots(owner, pointer, nbytes): a put keeps a tensor, but sharing it meanwhile replaces the
+ * tensor's memory. This has each put that is yet to read those bytes keep `owner`, and says if any does. */
+PyObject *cump_py_keep_for_snapshots(PyObject *module, PyObject *args)
+{
+    PyObject *owner = NULL;
+    unsigned long long start = 0;
+    unsigned long long bytes = 0;
+    bool is_read = false;
+    if (!PyArg_ParseTuple(args, "OKK", &owner, &start, &bytes))
+        return NULL;
+    const struct cump_state *state = PyModule_GetState(module);
+    for (const struct cump_packer *packer = state->packers; packer; packer = packer->next) {
+        if (!reads_from(packer, start, bytes))
+            continue;
+        if (PyList_Append(packer->keep, owner) < 0)
+            return NULL;
+        is_read = true;
+    }
+    return PyBool_FromLong(is_read);
 }
 
 static PyObject *when_sent(PyObject *self, PyObject *callback)

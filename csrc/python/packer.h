@@ -19,6 +19,7 @@ void *cump_vector_extend(struct cump_vector *vector, size_t bytes);
 struct cump_packer {
     PyObject_HEAD
     vectorcallfunc vectorcall;
+    struct cump_packer *next;
     struct cump_call *call; /* NULL once its put has ended */
     PyObject *share;
     struct cump_memory *target; /* NULL: each tensor stays where it is */

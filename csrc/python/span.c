@@ -267,6 +267,8 @@ static PyObject *lend(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "OO&KiK", &keep, to_address, &start, &bytes, &device, &loan) ||
         cump_need_sweeper(PyModule_GetState(module)) < 0)
         return NULL;
+    if (((struct cump_state *)PyModule_GetState(module))->is_finishing)
+        loan = 0; /* the earlier one stands for a copy by now */
     Py_INCREF(keep);
     int status = cump_call_begin(&call);
     if (status == CUMP_OK)
@@ -346,6 +348,7 @@ PyMethodDef cump_span_functions[] = {
     {"adopt", adopt, METH_VARARGS, NULL},
     {"lend", lend, METH_VARARGS, NULL},
     {"redeem_span", redeem_span, METH_VARARGS, NULL},
+    {"keep_for_snapshots", cump_py_keep_for_snapshots, METH_VARARGS, NULL},
     {"dense_bytes", dense_bytes, METH_VARARGS, NULL},
     {0},
 };

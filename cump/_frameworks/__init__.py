@@ -123,6 +123,10 @@ class _Loan:
 _loans: weakref.WeakValueDictionary[tuple[int, int], _Loan] = weakref.WeakValueDictionary()
 
 
+def is_lent(pointer: int, nbytes: int) -> bool:
+    return (pointer, nbytes) in _loans
+
+
 def lend(owner: object, pointer: int, nbytes: int, device: int) -> _core.Span | None:
     """A span that shares `owner`'s GPU memory in place; None if the driver has no handle for it."""
     earlier = _loans.get((pointer, nbytes))

@@ -51,12 +51,13 @@ def _reference(array: Any, share: bool | None) -> _core.Span | None:
 def _reduce(array: Any, packer: _core.Packer) -> Any:
     span = _reference(array, packer.share)
     if span is None:
+        original = array  # Kept too, until the stream has made the dense copy.
         nbytes = _core.dense_bytes(array.shape, array.strides, array.itemsize)
         if nbytes < 0:
             with array.device:
                 array = array.copy(order="K")
             nbytes = array.nbytes
-        span = _core.Span(array, array.data.ptr, nbytes, array.device.id)
+        span = _core.Span((original, array), array.data.ptr, nbytes, array.device.id)
     span.stream = _current_stream(array.device.id)
     return _rebuild, (span, array.dtype, array.shape, array.strides, array.data.ptr - span.pointer)
 

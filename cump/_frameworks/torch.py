@@ -79,6 +79,7 @@ def _reduce_sparse(tensor: torch.Tensor) -> Any:
 
 
 def _reduce_snapshot(tensor: torch.Tensor) -> Any:
+    original = tensor  # Kept too, until the stream has made the dense copy.
     item = tensor.element_size()
     nbytes = _core.dense_bytes(tuple(tensor.shape), tuple(stride * item for stride in tensor.stride()), item)
     if nbytes < 0:
@@ -86,7 +87,7 @@ def _reduce_snapshot(tensor: torch.Tensor) -> Any:
         nbytes = tensor.nbytes
     if nbytes and not tensor.data_ptr():
         raise ValueError("this tensor has a shape but no memory: its storage was freed")
-    span = torch_storage.snapshot(tensor, tensor.data_ptr(), nbytes, tensor.get_device())
+    span = torch_storage.snapshot((original, tensor), tensor.data_ptr(), nbytes, tensor.get_device())
     return _rebuild_dense, (span, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())
 
 
@@ -171,6 +172,7 @@ def _install() -> None:
         from_dlpack=_torch._C._from_dlpack,
         is_torch_shared=torch_storage.is_shared_by_torch,
         tensor_checks=(base.is_conj, base.is_neg, *([base.has_names] if _HAS_NAMES else [])),
+        share_whole=torch_storage.share_whole,
         exact_dtypes=frozenset(getattr(torch, name) for name in _DLPACK_DTYPES.split()),
         Tensor=torch.Tensor,
     )

@@ -60,7 +60,8 @@ def is_strided(tensor: torch.Tensor) -> bool:
 
 
 def _device_of(storage: Storage) -> int:
-    return int(storage.device.index) if storage.is_cuda else _core.HOST
+    device = storage.device
+    return int(device.index) if device.type == "cuda" else _core.HOST
 
 
 def locate(storage: Storage) -> _core.Span | None:
@@ -98,6 +99,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tens
 
 def _can_move(storage: Storage, tensors: Sequence[torch.Tensor]) -> bool:
     """A newer torch can repoint a storage with all its views. An older one can repoint only tensors."""
+    if _frameworks.is_lent(storage.data_ptr(), storage.nbytes()):
+        return False
     if hasattr(storage, "_swap_data_ptr_"):
         return True
     is_plain = not any(t.is_conj() or t.is_neg() or t.is_inference() for t in tensors)
@@ -108,9 +111,11 @@ def _repoint(storage: Storage, tensors: Sequence[torch.Tensor], new: Storage) ->
     if hasattr(storage, "_swap_data_ptr_"):
         has_outside_users = not storage.resizable()
         storage._swap_data_ptr_(new)
+        _core.keep_for_snapshots(new, new.data_ptr(), new.nbytes())
         if has_outside_users:  # An array from numpy() still points to the old memory.
             storage._cump_former = new
         return
+    _core.keep_for_snapshots(storage, storage.data_ptr(), storage.nbytes())
     for tensor in tensors:
         with torch.inference_mode(False):
             tensor.data = view(new, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
@@ -133,6 +138,15 @@ def _move(groups: Sequence[tuple[Storage, Sequence[torch.Tensor]]], device: int)
         torch.cuda.synchronize(device)
     for (storage, tensors), new in zip(groups, copies, strict=True):
         _repoint(storage, tensors, new)
+
+
+def _move_by_torch(storage: Storage) -> None:
+    """This takes the views along, but frees the old memory at once."""
+    if _core.keep_for_snapshots(None, storage.data_ptr(), storage.nbytes()):
+        raise RuntimeError(
+            f"torch {torch.__version__} can't share a tensor while a put is waiting to copy it"
+        )
+    storage._share_fd_cpu_()
 
 
 def is_shared_in_place(storage: Storage) -> bool:
@@ -163,10 +177,12 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
         if _can_move(storage, users):
             movable[_device_of(storage)].append((storage, users))
         elif storage.is_cuda:
-            storage._cump_lends = True  # Its other views can't follow it, so it stays and is always lent.
+            storage._cump_lends = (
+                True  # Its views or borrowers can't follow it, so it stays and is always lent.
+            )
             _core.configure(is_gpu_shared=is_shared_in_place)
         else:
-            storage._share_fd_cpu_()  # torch's own move takes the views along.
+            _move_by_torch(storage)
     for device, group in movable.items():
         _move(group, device)
 
@@ -216,6 +232,25 @@ def _adopt(storage: Storage) -> _core.Span | None:
     return adopted
 
 
+def _reference(storage: Storage) -> _core.Span | None:
+    return _frameworks.as_reference(locate(storage), True) or (_lend if storage.is_cuda else _adopt)(storage)
+
+
+def share_whole(tensor: torch.Tensor) -> _core.Span | None:
+    """The usual case, which C can send with no pickling: a tensor that is all of its storage."""
+    if not is_strided(tensor) or not tensor.is_contiguous():
+        return None
+    storage: Storage = tensor.untyped_storage()
+    if not 0 < tensor.nbytes == storage.nbytes() or not storage.data_ptr():
+        return None
+    if tensor.is_cuda:
+        start_cuda()
+    elif _needs_moving(storage):
+        share([tensor])
+        storage = tensor.untyped_storage()
+    return _reference(storage)
+
+
 def reduce(storage: Storage, rule: bool | None) -> Any:
     if storage.device.type not in ("cpu", "cuda"):
         return NotImplemented
@@ -226,8 +261,8 @@ def reduce(storage: Storage, rule: bool | None) -> Any:
         if hasattr(storage, "_swap_data_ptr_"):
             _move([(storage, [])], device)
         else:
-            storage._share_fd_cpu_()
-    span = _frameworks.as_reference(locate(storage), True) or (_lend if storage.is_cuda else _adopt)(storage)
+            _move_by_torch(storage)
+    span = _reference(storage)
     if span is None and device == _core.HOST:
         return _torch_reduce_storage(storage)  # A named file, of the file_system strategy.
     if span is None:

@@ -17,6 +17,7 @@ static const struct {
     SINCE(12050, cuCtxRecordEvent),
     ALWAYS(cuCtxGetCurrent),
     ALWAYS(cuCtxSetCurrent),
+    ALWAYS(cuCtxSynchronize),
     ALWAYS(cuDeviceGet),
     ALWAYS(cuDeviceGetAttribute),
     ALWAYS(cuDeviceGetCount),
