@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from cump._workers import pool
+from cump._workers import namespaces, pickler, pool
 from cump._workers.death import Death
 from cump._workers.pool_results import IMapIterator
 from cump._workers.process import SupervisedProcess
@@ -34,6 +34,8 @@ class Pool(pool.Pool):
         method = context.get_start_method() if context else _method.chosen
         self._start_worker = functools.partial(_start_worker, method)  # type: ignore[method-assign]
         super().__init__(processes, initializer, initargs, maxtasksperchild)
+        if method == "fork":
+            self._dispatcher.pickler = _ForkedTaskPickler
 
     def _imap(
         self,
@@ -55,6 +57,12 @@ def _in_whole_chunks(iterable: Iterable[Any], size: int) -> Iterator[Any]:
         yield from chunk
 
 
+class _ForkedTaskPickler(pickler.TaskPickler):
+    """A forked worker has a notebook's globals already, and they may be huge or unpicklable."""
+
+    has_same_main = True
+
+
 class _SpawnedWorker(_process.InheritsMethod, SupervisedProcess):
     pass
 
@@ -62,10 +70,12 @@ class _SpawnedWorker(_process.InheritsMethod, SupervisedProcess):
 class _ForkedWorker(_process.InheritsMethod, SupervisedProcess):
     @staticmethod
     def _Popen(worker: Any) -> Any:
+        namespaces.main()  # Made before the fork, so that both sides know it by one token.
         return _process.start_forked(worker, worker._start_method)
 
     def run(self) -> None:
         _process.die_with_parent()
+        pickler.ToParent.has_same_main = self._start_method == "fork"
         super().run()
 
     def death(self) -> Death:
