@@ -7,4 +7,5 @@ GROUPS = {
     "pool": "worker pools",
     "weights": "one state dict, many readers",
     "dropin": "cump.multiprocessing",
+    "cluster": "cump.distributed and cump.ray",
 }
