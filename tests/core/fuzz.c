@@ -82,7 +82,9 @@ static struct request invent(struct fuzzer *fuzzer, bool is_first)
     if (below(fuzzer, 6) == 0)
         damage(fuzzer, &request);
     uint64_t *pid = &packet->values[packet->code == CUMP_BIND_ESCORT];
-    if ((packet->code == CUMP_CLAIM_FORK || packet->code == CUMP_BIND_ESCORT) && *pid && *pid <= INT32_MAX)
+    bool takes_pid =
+        packet->code == CUMP_CLAIM_FORK || packet->code == CUMP_BIND_ESCORT || packet->code == CUMP_NUDGE;
+    if (takes_pid && *pid && *pid <= INT32_MAX)
         *pid = (uint64_t)fuzzer->dead_pid;
     return request;
 }

@@ -20,7 +20,7 @@ static char address[CUMP_ADDRESS_BYTES];
 
 static struct {
     bool has_failed;
-    pid_t stopped_keeper;
+    pid_t keeper, stopped_keeper;
     char description[256];
 } *board;
 
@@ -127,6 +127,7 @@ void join(void)
 {
     adopt_orphans();
     MUST(try_to_join());
+    board->keeper = cump_ledger->keeper_pid;
     MUST(cump_leases_guard_forks());
     /* A sanitizer's own locks do not survive a fork that meets a thread as it starts. */
     MUST(cump_janitor_start());
@@ -210,9 +211,14 @@ static int supervise(pid_t test)
     resume_keeper();
     CHECK(end.si_pid && "the test ends before its watchdog");
     bool is_clean = true;
-    alarm(PATIENCE / CUMP_SECOND);
-    for (int status = 0; wait(&status) > 0;)
+    give_up = cump_now() + PATIENCE;
+    for (int status = 0; waitpid(-1, &status, WNOHANG) >= 0; cump_sleep(CUMP_MS / 4)) {
+        bool is_late = cump_now() > give_up;
         is_clean &= status == 0;
+        if (is_late && board->keeper && waitpid(board->keeper, NULL, WNOHANG) == 0)
+            kill(board->keeper, SIGKILL);
+        CHECK(!is_late && "the keeper leaves");
+    }
     if (end.si_code == CLD_EXITED && end.si_status != 0)
         return end.si_status;
     CHECK(end.si_code == CLD_EXITED && "the test does not crash");
