@@ -165,8 +165,13 @@ def test_a_result_with_no_tensor_or_with_a_graph_arrives(cluster):
 
 @in_driver
 def test_put_and_target_buffers_work(cluster):
-    stored = cluster.ray.put(fill({}, 5), _tensor_transport="cump")
-    assert cluster.get(cluster.reader.call.remote(read, stored)) == 5
+    def store(kept):
+        import ray
+
+        return [ray.put(fill({}, 5), _tensor_transport="cump")]
+
+    (stored,) = cluster.get(cluster.source.call.remote(store))
+    assert value_of(cluster.get(stored)) == 5
     made, buffer = cluster.source.make.remote(fill, 6), fill({}, 0)
     cluster.ray.experimental.set_target_for_ref(made, [buffer])
     assert cluster.get(made) is buffer
