@@ -116,18 +116,19 @@ int cump_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
     return cump_status_of_errno("pthread_create");
 }
 
-/* The ringer adds to `rings` and then reads `sleepers`; a sleeper adds to `sleepers` and then the kernel
- * reads `rings`. All four are sequentially consistent, so one of the two sees the other. */
+/* Reads nothing from the bell, whose record may have been reused since it rang. */
 void cump_bell_wake(struct cump_bell *bell, bool everyone)
 {
-    if (__atomic_load_n(&bell->sleepers, __ATOMIC_SEQ_CST) > 0)
-        syscall(SYS_futex, &bell->rings, FUTEX_WAKE, everyone ? INT_MAX : 1, NULL, NULL, 0);
+    syscall(SYS_futex, &bell->rings, FUTEX_WAKE, everyone ? INT_MAX : 1, NULL, NULL, 0);
 }
 
+/* The ringer adds to `rings` and then reads `sleepers`; a sleeper adds to `sleepers` and then the kernel
+ * reads `rings`. All four are sequentially consistent, so one of the two sees the other. */
 void cump_bell_ring(struct cump_bell *bell)
 {
     CUMP_ADD(bell->rings, 1);
-    cump_bell_wake(bell, true);
+    if (__atomic_load_n(&bell->sleepers, __ATOMIC_SEQ_CST) > 0)
+        cump_bell_wake(bell, true);
 }
 
 void cump_bell_sleep(struct cump_bell *bell, uint32_t seen, int64_t duration)
