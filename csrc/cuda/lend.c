@@ -53,15 +53,20 @@ static void finish_lease(struct cump_lease *lease)
     leave_allocation(lease->backing);
 }
 
-static void destroy(struct allocation *allocation)
+/* False if the driver has refused for now. A mapping that is still open must keep its pin. */
+static bool destroy(struct allocation *allocation)
 {
     struct cump_scope scope;
+    CUresult result = CUDA_ERROR_UNKNOWN;
     if (cump_scope_enter(&scope, allocation->gpu) == CUMP_OK) {
-        (allocation->pin ? cump_cu.cuIpcCloseMemHandle : cump_cu.cuMemFree)(allocation->base);
+        result = (allocation->pin ? cump_cu.cuIpcCloseMemHandle : cump_cu.cuMemFree)(allocation->base);
         cump_scope_leave(&scope);
     }
+    if (result != CUDA_SUCCESS && !cump_gpu_is_broken(&allocation->gpu->memory))
+        return false;
     cump_lease_release(allocation->pin);
     free(allocation);
+    return true;
 }
 
 bool cump_allocations_tidy(bool at_once)
@@ -84,7 +89,12 @@ bool cump_allocations_tidy(bool at_once)
     pthread_mutex_unlock(&allocations.lock);
     for (struct allocation *next; expired; expired = next) {
         next = expired->next;
-        destroy(expired);
+        if (destroy(expired))
+            continue;
+        expired->lifetime = KEEP_OPEN;
+        add_allocation(expired);
+        leave_allocation(expired);
+        has_idle = true;
     }
     return has_idle;
 }
