@@ -63,6 +63,7 @@ def test_it_works_where_torch_is_not_installed():
     assert (result.stdout, result.stderr) == ("1 file_system\n", "")
 
 
+@pytest.mark.usefixtures("torch")
 @in_fresh_interpreter
 def test_the_sharing_strategy_is_torchs_even_if_it_is_set_before_torch_is_imported():
     mp.set_sharing_strategy("file_system")

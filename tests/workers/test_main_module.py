@@ -161,6 +161,7 @@ def test_a_worker_follows_the_parents_globals_until_it_makes_them_its_own():
     )
 
 
+@pytest.mark.usefixtures("torch")
 def test_a_global_module_keeps_the_workers_changes_until_the_parent_changes_its_weights():
     run_script(
         """

@@ -230,6 +230,7 @@ def test_workers_with_a_slow_import_and_large_arguments_start_side_by_side():
     assert result.stdout == f"{[0] * 8}\n"
 
 
+@pytest.mark.usefixtures("torch")
 def test_arguments_are_shared_and_a_global_is_copied():
     result = run_script(
         """

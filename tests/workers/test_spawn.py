@@ -76,6 +76,7 @@ def test_a_crash_arrives_in_torchs_words_with_its_place_as_the_cause():
     assert "in crash" in str(error.__cause__)
 
 
+@pytest.mark.usefixtures("torch")
 def test_a_failure_is_torchs_exception_only_once_torch_is_imported():
     run_script(
         """
