@@ -1,6 +1,7 @@
 """Long-lived worker processes that every row and contender of a group shares.
 
-They are forked from a server that has imported torch and never touched CUDA, so they start in milliseconds.
+By default they are forked from a server that has imported torch and never touched CUDA, so they start in
+milliseconds.
 """
 
 import faulthandler
@@ -33,13 +34,13 @@ class Crew:
     can't be sent later. Each process has its own copy of the dict, and may keep more in it.
     """
 
-    def __init__(self, size, links):
+    def __init__(self, size, links, method="forkserver"):
         self.links = links
         self.pipes, self.processes = [], []
         self.leaving = False
         for _ in range(size):
             ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=serve, args=(theirs, links))
+            process = multiprocessing.get_context(method).Process(target=serve, args=(theirs, links))
             process.start()
             theirs.close()
             self.pipes.append(ours)

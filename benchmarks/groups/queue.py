@@ -54,7 +54,8 @@ def rows(options):
         "torch": link(torch.multiprocessing.get_context("spawn").Queue, MAXSIZE),
         "slots": link(SlotQueue),
     }
-    with Crew(1, links) as crew:
+    # Spawned, as workers usually are: cump copies with torch's own threads only where no fork came before.
+    with Crew(1, links, "spawn") as crew:
         for device in options.devices:
             for name, payload in traffic.tensor_payloads(device, options).items():
                 row = traffic.stream_row(name, crew, ["cump", "torch"], payload, options)

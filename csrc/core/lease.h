@@ -111,6 +111,9 @@ void cump_release_begin(struct cump_lease *lease);
 enum cump_effort { CUMP_QUICK, CUMP_THOROUGH };
 void cump_release_collect(enum cump_effort effort);
 
+/* Whether a fence or a copy of this process has yet to be seen to pass. */
+bool cump_release_awaits_device(void);
+
 /* Takes the ledger's lock, and drops the holds that are due. Unlock with cump_graph_unlock. */
 int cump_release_lock(struct cump_wait *wait);
 

@@ -39,7 +39,8 @@ struct cump_memory {
     const struct cump_memory_ops *ops;
     int ordinal; /* as this process numbers it */
     uint8_t uuid[CUMP_UUID_BYTES];
-    uint32_t arena; /* atomic; a GPU's is 0 until it is first needed */
+    size_t capacity; /* of a GPU, in bytes */
+    uint32_t arena;  /* atomic; a GPU's is 0 until it is first needed */
 };
 
 extern struct cump_memory cump_host_memory;

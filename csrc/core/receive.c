@@ -5,6 +5,8 @@
 #include "allocator.h"
 #include "queue.h"
 
+#define ALERT (1500 * CUMP_US)
+
 /* What must be done, with no lock, before a message can be taken. */
 struct errand {
     uint32_t arena;
@@ -152,6 +154,9 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
     int64_t since = 0;
     bool was_pending = false;
+    /* Just after GPU work, a reader polls: a sender may be waiting for its fences, and a reply to its own
+     * message takes a change of turns on the GPU, which outlasts the usual spin. */
+    int64_t alert_until = cump_release_awaits_device() ? cump_now() + ALERT : 0;
     receipt->slots = receipt->inline_slots;
     cump_release_collect(CUMP_QUICK);
     int status = cump_release_lock(wait);
@@ -189,7 +194,7 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
         if (is_pending && !was_pending)
             since = 0; /* the copy has only now been queued, however long this reader has waited */
         was_pending = is_pending;
-        status = cump_await_bell(&record->readable, is_pending, &since, wait);
+        status = cump_await_bell(&record->readable, is_pending || cump_now() < alert_until, &since, wait);
     }
     return status;
 }

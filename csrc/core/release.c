@@ -158,14 +158,14 @@ static void collect(enum caller caller, bool is_thorough)
     pthread_mutex_unlock(&release.lock);
 }
 
-static bool awaits_device(void)
+bool cump_release_awaits_device(void)
 {
     return CUMP_LOAD(release.counts[CUMP_LEASE_FENCED]) || CUMP_LOAD(release.counts[CUMP_LEASE_IN_FLIGHT]);
 }
 
 static bool is_anything_waiting(void)
 {
-    return awaits_device() || CUMP_LOAD(release.counts[CUMP_LEASE_PARKED]) ||
+    return cump_release_awaits_device() || CUMP_LOAD(release.counts[CUMP_LEASE_PARKED]) ||
            CUMP_LOAD(release.counts[CUMP_LEASE_LENT]);
 }
 
@@ -254,7 +254,7 @@ void cump_release_dismiss_sweeper(void)
 
 static bool has_work(void)
 {
-    return awaits_device() || __atomic_load_n(&release.due, __ATOMIC_SEQ_CST) ||
+    return cump_release_awaits_device() || __atomic_load_n(&release.due, __ATOMIC_SEQ_CST) ||
            __atomic_load_n(&release.incoming, __ATOMIC_SEQ_CST) || CUMP_LOAD(release.returned);
 }
 

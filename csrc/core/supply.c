@@ -3,7 +3,10 @@
 #include "allocator.h"
 
 #define MIB (1ULL << 20)
-#define WORTH_WAITING_FOR (32 * MIB)
+#define LEAST_SLACK (32 * MIB)
+#define MOST_SLACK (1536 * MIB)
+#define SLACK_BLOCKS 32
+#define FENCE_SPIN (500 * CUMP_US)
 #define FENCE_PATIENCE (50 * CUMP_MS)
 #define TRIM_PATIENCE CUMP_SECOND
 
@@ -21,14 +24,15 @@ static uint64_t fencing_bytes(void)
     return bytes;
 }
 
-/* Growing is quicker than waiting, so a sender waits only once a fair share of the arena is about to return.
- */
+/* A reader's fences pass only when it gets a turn on the GPU, and the change of turns there and back takes as
+ * long as writing a GiB. So the arena grows until one wait frees many blocks, or a fair share of the GPU. */
 static bool should_await_fences(const struct cump_memory *memory, uint64_t size)
 {
     if (!memory->ops->fence)
         return false;
+    uint64_t slack = CUMP_MIN(size * SLACK_BLOCKS, CUMP_MIN(memory->capacity / 48, MOST_SLACK));
     uint64_t share = cump_ledger->arenas[CUMP_LOAD(memory->arena)].bytes / 8;
-    return fencing_bytes() >= CUMP_MAX(CUMP_MAX(size, share), WORTH_WAITING_FOR);
+    return fencing_bytes() >= CUMP_MAX(CUMP_MAX(size, share), CUMP_MAX(slack, LEAST_SLACK));
 }
 
 static bool has_everyone_swept(uint32_t epoch)
@@ -98,7 +102,8 @@ static int pursue(struct demand *demand, struct cump_wait *wait)
         if (!demand->await_until)
             demand->await_until = CUMP_MIN(cump_now() + FENCE_PATIENCE, wait->deadline);
         if (cump_now() < demand->await_until) {
-            cump_bell_sleep(freed, seen, CUMP_MS);
+            if (cump_bell_spin(freed, seen, FENCE_SPIN) != CUMP_RUNG)
+                cump_bell_sleep(freed, seen, CUMP_MS);
             cump_release_collect(CUMP_QUICK);
             return CUMP_OK;
         }

@@ -94,6 +94,8 @@ static int describe_gpu(struct cump_gpu *gpu, int ordinal)
     int status = CUMP_CU(cuDeviceGet, &gpu->device, ordinal);
     if (status == CUMP_OK)
         status = CUMP_CU(cuDeviceGetUuid, &uuid, gpu->device);
+    if (status == CUMP_OK)
+        status = CUMP_CU(cuDeviceTotalMem, &gpu->memory.capacity, gpu->device);
     for (int i = 0; i < 3 && status == CUMP_OK; i++)
         status = CUMP_CU(cuDeviceGetAttribute, &has[i], needs[i], gpu->device);
     memcpy(gpu->memory.uuid, uuid.bytes, CUMP_UUID_BYTES);

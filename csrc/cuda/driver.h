@@ -15,6 +15,7 @@
     X(cuDeviceGetCount)                  \
     X(cuDeviceGetUuid)                   \
     X(cuDeviceGetAttribute)              \
+    X(cuDeviceTotalMem)                  \
     X(cuDevicePrimaryCtxRetain)          \
     X(cuDevicePrimaryCtxRelease)         \
     X(cuCtxGetCurrent)                   \

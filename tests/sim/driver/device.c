@@ -178,6 +178,15 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
     return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    CUcontext context;
+    TRY(find_context(device, &context));
+    *bytes = sim_capacity();
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
 {
     ENTER(NEEDS_INIT);

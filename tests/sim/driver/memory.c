@@ -202,11 +202,16 @@ size_t sim_memory_used(int gpu)
     return used;
 }
 
+size_t sim_capacity(void)
+{
+    const char *limit = getenv("SIM_MEMORY");
+    return limit ? strtoull(limit, NULL, 10) : 1ULL << 30;
+}
+
 static CUresult create_allocation(int gpu, size_t size, char *name, int *fd)
 {
     static unsigned serial;
-    const char *limit = getenv("SIM_MEMORY");
-    if (limit && sim_memory_used(gpu) + size > strtoull(limit, NULL, 10))
+    if (sim_memory_used(gpu) + size > sim_capacity())
         return CUDA_ERROR_OUT_OF_MEMORY;
     (void)snprintf(name, CU_IPC_HANDLE_SIZE, "%d-%d-%u", gpu, getpid(), serial++);
     *fd = open_allocation(name, O_CREAT | O_EXCL);

@@ -81,6 +81,7 @@ bool sim_fault_has_fired(void);
 
 enum memory_kind { PAGEABLE, PINNED, DEVICE };
 
+size_t sim_capacity(void);
 enum memory_kind sim_kind_of(uintptr_t address);
 bool sim_is_whole(uintptr_t address, size_t size);
 char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel);

@@ -25,6 +25,7 @@ static const struct {
     ALWAYS(cuDevicePrimaryCtxGetState),
     ALWAYS(cuDevicePrimaryCtxRelease),
     ALWAYS(cuDevicePrimaryCtxRetain),
+    ALWAYS(cuDeviceTotalMem),
     ALWAYS(cuDriverGetVersion),
     ALWAYS(cuEventCreate),
     ALWAYS(cuEventDestroy),
