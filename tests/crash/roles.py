@@ -1,6 +1,6 @@
 """What the soak's workers do until they are killed.
 
-    send --> work --> forward --> results --> read
+    send, lend --> work --> forward --> results --> read
     publish --> news (blocking) and latest (drop_oldest, copied to the host) --> subscribe
 
 Each role is a generator that yields after every message.
@@ -62,17 +62,22 @@ class Worker:
             self.arrays.stall(self.random)
             self.late_verdict = payloads.is_wrong(self.arrays, self.kept.popleft())
 
-    def send(self):
+    def send(self, lending=0):
         for serial in itertools.count():
             is_shared = self.random.random() < 0.3
+            is_lent = self.random.random() < lending
             message = self.make(serial, is_shared)
-            self.channels.work.put(message)
+            self.channels.work.put(message, share=is_lent or None)
             self.journal.note(Event.SENT, message)
-            if not is_shared:
+            if not is_shared and not is_lent:
                 message.tensors[0][...] = -1
             if self.random.random() < 0.002:
                 cump.empty_cache()
             yield
+
+    def lend(self):
+        """For a sender that outlives the readers, as a lender must."""
+        return self.send(lending=0.3)
 
     def forward(self):
         order = Order()

@@ -28,7 +28,7 @@ from tests.crash.roles import Channels, Worker
 from tests.support.processes import run_python, wait_until
 
 ROLES = ["send", "forward", "read", "publish", "subscribe"]
-SURVIVORS = ["send", "read"]  # Never killed, so they meet the consequences of every death.
+SURVIVORS = ["lend", "read"]  # Never killed, so they meet the consequences of every death.
 PATIENCE = 30  # Seconds without progress that count as a hang.
 TRUCES = 10
 GPU_SLACK = 4 * 2**20  # Bytes. The driver's own use moves a little.
@@ -133,11 +133,12 @@ class Soak:
         self.wait_for(lambda: all(self.progress(seat) >= goal for seat, goal in goals), "every worker")
 
     def kill_all(self):
-        for seat in self.seats:
-            if seat.pid:
-                self.kill(seat)
-        while self.dying:
-            os.waitpid(self.dying.pop(), 0)
+        for seats in self.seats[1:], self.seats[:1]:  # The lender goes last.
+            for seat in seats:
+                if seat.pid:
+                    self.kill(seat)
+            while self.dying:
+                os.waitpid(self.dying.pop(), 0)
 
     def run(self, kills):
         gc.freeze()  # Or each worker's collector would copy the pages of everything imported.
