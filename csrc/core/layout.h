@@ -39,10 +39,14 @@
 #ifndef CUMP_MAX_HOLDS
 #define CUMP_MAX_HOLDS (1U << 24)
 #endif
+#ifndef CUMP_MAX_MESSAGES
 #define CUMP_MAX_MESSAGES (1U << 22)
+#endif
+#ifndef CUMP_MAX_SEGMENTS
+#define CUMP_MAX_SEGMENTS (1U << 16)
+#endif
 #define CUMP_MAX_LOANS (1U << 18)
 #define CUMP_MAX_FLAGS (1U << 18)
-#define CUMP_MAX_SEGMENTS (1U << 16)
 #define CUMP_MAX_SUBSCRIPTIONS 1024U /* of one broadcast: all are served in one transaction */
 #define CUMP_MAX_ARENAS 64U          /* the host and 63 GPUs: a set of arenas is one word */
 #define CUMP_MAX_STREAMS 16U         /* that one message can wait for */

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "core/allocator.h"
@@ -36,6 +37,16 @@ static int make_handle(struct cump_lease **lease)
 static int make_subscription(struct cump_lease **lease)
 {
     return cump_handle_subscribe(subject, lease, PATIENTLY);
+}
+
+static int make_segment(struct cump_lease **lease)
+{
+    int fd = memfd_create("segment", MFD_CLOEXEC);
+    MUST(ftruncate(fd, 4 * KIB));
+    MUST(cump_supply_trim(PATIENTLY));
+    int status = cump_supply_foreign(fd, 4 * KIB, lease, PATIENTLY);
+    close(fd);
+    return status;
 }
 
 static void check_limit_is_named(int status, unsigned limit, const char *what)
@@ -98,6 +109,8 @@ static const struct limit {
     {"blocks", CUMP_MAX_BLOCKS, make_block, find_by_address},
     {"references", CUMP_MAX_HOLDS, make_handle, put_with_few_holds},
     {"subscriptions", CUMP_MAX_SUBSCRIPTIONS, make_subscription, publish_to_all},
+    {"segments", CUMP_MAX_SEGMENTS, make_segment, NULL},
+    {"lent tensors", CUMP_MAX_LOANS, new_loan, NULL},
 };
 
 static void reach_limit(const struct limit *limit)
@@ -121,6 +134,32 @@ static void reach_limit(const struct limit *limit)
         cump_lease_release(leases[--count]);
     free((void *)leases);
     cump_lease_release(subject);
+}
+
+static void reach_limit_of_messages(void)
+{
+    struct cump_lease *queue = new_queue(0, 0);
+    uint64_t serial = 0;
+    for (uint64_t sent = 0; sent < CUMP_MAX_MESSAGES; sent++)
+        MUST(put(queue, (struct letter){.serial = sent}, PATIENTLY));
+    check_limit_is_named(put(queue, (struct letter){0}, PATIENTLY), CUMP_MAX_MESSAGES,
+                         "undelivered messages");
+    check_ledger();
+    for (uint64_t sent = 0; sent < CUMP_MAX_MESSAGES; sent++)
+        CHECK(get(queue, &serial, AT_ONCE) == CUMP_OK && serial == sent);
+    cump_lease_release(queue);
+}
+
+static void reach_limit_of_gpus(void)
+{
+    uint32_t arena = 0;
+    MUST(cump_graph_lock(PATIENTLY));
+    for (uint8_t gpu = 1; gpu < CUMP_MAX_ARENAS; gpu++)
+        CHECK(cump_arena_open((uint8_t[CUMP_UUID_BYTES]){gpu}, &arena) == CUMP_OK && arena == gpu);
+    int status = cump_arena_open((uint8_t[CUMP_UUID_BYTES]){CUMP_MAX_ARENAS}, &arena);
+    check_limit_is_named(status, CUMP_MAX_ARENAS - 1, "GPUs");
+    CHECK(cump_arena_open((uint8_t[CUMP_UUID_BYTES]){1}, &arena) == CUMP_OK && arena == 1);
+    cump_graph_unlock();
 }
 
 /* Escorts are members too, and cost no process. */
@@ -159,6 +198,10 @@ void test_limit(char **arguments)
         index++;
     if (index < COUNT_OF(limits)) {
         reach_limit(&limits[index]);
+    } else if (strcmp(arguments[0], "messages") == 0) {
+        reach_limit_of_messages();
+    } else if (strcmp(arguments[0], "GPUs") == 0) {
+        reach_limit_of_gpus();
     } else {
         CHECK(strcmp(arguments[0], "processes") == 0);
         reach_limit_of_members();

@@ -379,21 +379,6 @@ const struct scenario *scenario_open(const char *name)
     return &scenarios[index];
 }
 
-/* A loan's record, with no GPU behind it. */
-static struct cump_lease *new_loan(void)
-{
-    struct cump_lease *lease = cump_lease_new();
-    cump_ref hold = 0;
-    CHECK(lease);
-    MUST(cump_graph_lock(PATIENTLY));
-    MUST(cump_object_create(CUMP_LOAN, cump_self, &hold));
-    cump_lease_bind(lease, hold);
-    CUMP_LOAN_AT((cump_ref)lease->object)->terms.lender = cump_record_id(cump_self);
-    cump_graph_unlock();
-    cump_lease_list(lease);
-    return lease;
-}
-
 void scene_set(const struct scenario *scenario)
 {
     *account = (struct account){0};
@@ -407,7 +392,7 @@ void scene_set(const struct scenario *scenario)
     }
     MUST(new_block(SHARED_SERIAL, 2 * KIB, &scene.attachments[BLOCK]));
     MUST(cump_handle_new_flag(&scene.attachments[FLAG], PATIENTLY));
-    scene.attachments[LOAN] = new_loan();
+    MUST(new_loan(&scene.attachments[LOAN]));
     scene.attachments[OTHER_QUEUE] = new_queue(0, 0);
     for (unsigned i = 0; i < scenario->messages; i++)
         MUST(send_plain());

@@ -6,12 +6,14 @@ def test_the_keeper_survives_truncated_and_malformed_requests(build):
     assert min(accepted, refused, hung_up) > 300
 
 
-@pytest.mark.parametrize("what", ["processes", "queues", "blocks", "references", "subscriptions"])
-def test_a_limit_is_refused_by_name_and_its_room_comes_back(build, what):
+@pytest.mark.parametrize(
+    "what", ["processes", "queues", "blocks", "references", "subscriptions", "segments", "messages", "GPUs"]
+)
+def test_a_limit_is_refused_by_name_and_the_domain_goes_on(build, what):
     build("address").run("limit", what)
 
 
-@pytest.mark.parametrize("what", ["queues", "events"])
+@pytest.mark.parametrize("what", ["queues", "events", "lent tensors"])
 def test_a_stated_limit_can_be_reached(build, what):
     build("plain").run("limit", what)
 
