@@ -1,10 +1,10 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Any, NoReturn, cast
 
 from cump import _core
-from cump._endpoint import Reader, Writer
+from cump._endpoint import Reader, Writer, _Closed
 from cump._errors import DomainError
 from cump._pickling import Departing
 
@@ -41,14 +41,21 @@ class Subscription(Reader, Departing):
         self._handle.command(_core.HAND_OVER)
         return super().__reduce__()
 
+    def _depart(self) -> None:
+        self._handle = cast(_core.Handle, _Closed("this subscription was sent to another process, so it"))
+
     def _reduce_for(self, packer: _core.Packer) -> tuple[Any, ...]:
-        packer.when_sent(super().close)
+        packer.when_sent(self._depart)
         return self._pack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         reduced = self._pack()
-        super().close()
+        self._depart()
         return reduced
+
+
+def _refuse_to_read(broadcast: object) -> NoReturn:
+    raise AttributeError("a Broadcast only sends; call subscribe() before the first put, and read from that")
 
 
 class Broadcast(Writer):
@@ -74,3 +81,5 @@ class Broadcast(Writer):
     def subscribe(self) -> Subscription:
         """Receive what is put from now on; with overflow="drop_oldest", from the newest message on."""
         return Subscription(self._handle.subscribe())
+
+    get = get_nowait = get_many = aget = property(_refuse_to_read)

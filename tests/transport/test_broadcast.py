@@ -1,5 +1,6 @@
 """Broadcast: one copy in memory, read by every subscriber."""
 
+import pickle
 import queue
 import time
 
@@ -117,6 +118,21 @@ def test_a_subscriber_that_leaves_unblocks_the_sender():
     sender.result(PATIENCE)
     with pytest.raises(ValueError, match="closed"):
         subscription.get()
+
+
+@pytest.mark.parametrize("method", ["get", "get_nowait", "get_many", "aget"])
+def test_reading_a_broadcast_points_to_subscribe(method):
+    with pytest.raises(AttributeError, match=r"subscribe\(\)"):
+        getattr(cump.Broadcast(), method)
+
+
+def test_reading_a_subscription_that_was_handed_over_says_so():
+    in_a_message, pickled = (cump.Broadcast().subscribe() for _ in range(2))
+    cump.Queue().put(in_a_message)
+    pickle.loads(pickle.dumps(pickled))
+    for subscription in (in_a_message, pickled):
+        with pytest.raises(ValueError, match="was sent to another process"):
+            subscription.get()
 
 
 def test_shutdown_lets_each_subscriber_drain():
