@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import operator
 import sys
 from typing import Any, TypeVar
 
-from cump import _core, _devices, _frameworks
+from cump import _core, _devices, _frameworks, _memory
+from cump._errors import OutOfMemoryError
 
 _T = TypeVar("_T")
 
@@ -17,6 +20,22 @@ def _adapter_of(tensor: object) -> _frameworks.Adapter:
     raise TypeError(f"expected a tensor or an array, not {type(tensor).__name__}")
 
 
+def _parse_dtype(dtype: Any) -> Any:
+    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+        if str(dtype).startswith("torch.q"):
+            raise TypeError(f"a quantized tensor can't be shared, so dtype can't be {dtype}")
+        return dtype
+    import numpy as np
+
+    if dtype is not None and type(dtype).__module__ != "torch":
+        with contextlib.suppress(TypeError):
+            return np.dtype(dtype)
+    raise TypeError(
+        f"dtype must be a torch or NumPy dtype, not {dtype!r}; the shape is one argument, as in "
+        "cump.empty((2, 3), torch.float32)"
+    )
+
+
 def empty(shape: Any, dtype: Any, device: Any = "cpu") -> Any:
     """An uninitialised tensor in shared memory: a Tensor for a torch dtype, an ndarray for a NumPy one."""
     try:
@@ -25,15 +44,21 @@ def empty(shape: Any, dtype: Any, device: Any = "cpu") -> Any:
         raise TypeError(f"shape must be an integer or a sequence of integers, not {shape!r}") from None
     if any(size < 0 for size in sizes):
         raise ValueError(f"shape must not be negative: {shape!r}")
-    ordinal = _devices.parse(device)
-    if type(dtype).__module__ == "torch":
-        _frameworks.load("torch")
-        from cump._frameworks import torch_storage
+    dtype, ordinal = _parse_dtype(dtype), _devices.parse(device)
+    try:
+        if type(dtype).__module__ == "torch":
+            _frameworks.load("torch")
+            from cump._frameworks import torch_storage
 
-        return torch_storage.empty(sizes, dtype, ordinal)
-    from cump._frameworks import numpy
+            return torch_storage.empty(sizes, dtype, ordinal)
+        from cump._frameworks import numpy
 
-    return numpy.empty(sizes, dtype, ordinal)
+        return numpy.empty(sizes, dtype, ordinal)
+    except OutOfMemoryError as error:
+        size = _memory._mib(math.prod(sizes) * dtype.itemsize)
+        raise OutOfMemoryError(
+            f"a tensor of shape {sizes} and dtype {dtype} needs {size}, and {error}"
+        ) from None
 
 
 def share_(tensor_or_module: _T) -> _T:

@@ -127,6 +127,25 @@ def test_empty_refuses_what_cannot_be_shared(arguments):
         cump.empty(*arguments)
 
 
+@pytest.mark.parametrize("arguments", [(2, 3), (2, 3, np.int8), (2, "cpu"), (2, None)], ids=str)
+def test_empty_shows_how_to_call_it_when_given_no_dtype(arguments):
+    with pytest.raises(TypeError, match=r"dtype must be .* cump\.empty\(\(2, 3\), "):
+        cump.empty(*arguments)
+
+
+def test_empty_refuses_a_quantized_dtype(torch):
+    with pytest.raises(TypeError, match="quantized"):
+        cump.empty(3, torch.qint8)
+
+
+@pytest.mark.parametrize(
+    ("side", "size"), [(2**20, "4,194,304.0 MiB"), (2**40, "4,611,686,018,427,387,904.0")]
+)
+def test_an_oversized_empty_names_its_size(side, size):
+    with pytest.raises(cump.OutOfMemoryError, match=rf"shape \({side}, {side}\) .*float32 needs {size}"):
+        cump.empty((side, side), np.float32)
+
+
 def test_share_refuses_an_array_that_it_cannot_move():
     with pytest.raises(TypeError, match="empty"):
         cump.share_(np.zeros(3))
