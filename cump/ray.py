@@ -7,7 +7,7 @@ Ray carries the Broadcast's id, and tells the source when to let go.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import cump
 from cump import _core, _domain, _handles
@@ -64,12 +64,20 @@ class _Metadata(TensorTransportMetadata):  # type: ignore[misc]
     shelf: int = 0
 
 
+class _Entry(NamedTuple):
+    shelf: cump.Broadcast
+    metadata: _Metadata
+    stored: list[torch.Tensor]
+    """Ray's own list, from which it serves the source actor without asking the transport."""
+    originals: list[torch.Tensor]
+
+
 class _Transport(TensorTransportManager):  # type: ignore[misc]
     address: ClassVar[str]
     """Of the driver's domain. The actors of each node meet at that address on their own machine."""
 
     def __init__(self) -> None:
-        self._shelves: dict[str, tuple[cump.Broadcast, _Metadata]] = {}
+        self._entries: dict[str, _Entry] = {}
         _explain_handles_on_other_nodes()
 
     def tensor_transport_backend(self) -> str:
@@ -95,7 +103,7 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
     def extract_tensor_transport_metadata(self, obj_id: str, rdt_object: list[torch.Tensor]) -> _Metadata:
         if not rdt_object:
             return _Metadata([])
-        if obj_id not in self._shelves:  # A task that Ray retries keeps its first result.
+        if obj_id not in self._entries:  # A task that Ray retries keeps its first result.
             if not _core.joined():
                 _domain._use(self.address)
             shelf = cump.Broadcast(1, overflow="drop_oldest")
@@ -104,8 +112,10 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             metadata = _Metadata(
                 shapes, rdt_object[0].device.type, _this_node(), _domain.ensure(), shelf._handle.id
             )
-            self._shelves[obj_id] = shelf, metadata
-        return self._shelves[obj_id][1]
+            self._entries[obj_id] = _Entry(shelf, metadata, rdt_object, rdt_object.copy())
+            with shelf.subscribe() as subscription:
+                rdt_object[:] = subscription.get()
+        return self._entries[obj_id].metadata
 
     def recv_multiple_tensors(
         self,
@@ -138,7 +148,8 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
         raise NotImplementedError("cump's transport is one-sided: only the receiver acts")
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: Any, tensors: Any) -> None:
-        self._shelves.pop(obj_id, None)
+        if entry := self._entries.pop(obj_id, None):
+            entry.stored[:] = entry.originals  # Ray tracks them by identity, and forgets them next.
 
 
 _is_registered = False

@@ -157,6 +157,20 @@ def test_a_result_is_a_snapshot(cluster):
 
 
 @in_driver
+def test_a_result_is_a_snapshot_for_its_own_actor_too(cluster):
+    def has_let_go(kept):
+        import ray
+
+        ray.experimental.wait_tensor_freed(kept.pop("weights"), PATIENCE)
+
+    made = cluster.source.make.remote(fill, 1)
+    cluster.get(cluster.source.call.remote(lambda kept: value_of(fill(kept, 2))))
+    assert cluster.get(cluster.source.call.remote(read, made)) == 1
+    del made
+    cluster.get(cluster.source.call.remote(has_let_go))
+
+
+@in_driver
 def test_a_result_with_no_tensor_or_with_a_graph_arrives(cluster):
     assert cluster.get(cluster.source.make.remote(lambda kept: "plain")) == "plain"
     doubled = cluster.source.make.remote(lambda kept: 2 * fill({}, 4).requires_grad_())
