@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from cump._workers import namespaces, pickler, pool
+from cump._workers import namespaces, pickler, pool, pool_worker
 from cump._workers.death import Death
 from cump._workers.pool_results import IMapIterator
 from cump._workers.process import SupervisedProcess
 from cump._workers.settings import Settings
 from cump.multiprocessing import _method, _process
+from cump.multiprocessing.queue import CopiesArrays
 
 __all__ = ["Pool"]
 
@@ -34,8 +35,7 @@ class Pool(pool.Pool):
         method = context.get_start_method() if context else _method.chosen
         self._start_worker = functools.partial(_start_worker, method)  # type: ignore[method-assign]
         super().__init__(processes, initializer, initargs, maxtasksperchild)
-        if method == "fork":
-            self._dispatcher.pickler = _ForkedTaskPickler
+        self._dispatcher.pickler = _ForkedTaskPickler if method == "fork" else _TaskPickler
 
     def _imap(
         self,
@@ -57,17 +57,27 @@ def _in_whole_chunks(iterable: Iterable[Any], size: int) -> Iterator[Any]:
         yield from chunk
 
 
-class _ForkedTaskPickler(pickler.TaskPickler):
+class _TaskPickler(CopiesArrays, pickler.TaskPickler):
+    pass
+
+
+class _ReplyPickler(CopiesArrays, pickler.ReplyPickler):
+    pass
+
+
+class _ForkedTaskPickler(_TaskPickler):
     """A forked worker has a notebook's globals already, and they may be huge or unpicklable."""
 
     has_same_main = True
 
 
-class _SpawnedWorker(_process.InheritsMethod, SupervisedProcess):
-    pass
+class _Worker(_process.InheritsMethod, SupervisedProcess):
+    def run(self) -> None:
+        vars(pool_worker)["ReplyPickler"] = _ReplyPickler  # This process serves no other pool.
+        super().run()
 
 
-class _ForkedWorker(_process.InheritsMethod, SupervisedProcess):
+class _ForkedWorker(_Worker):
     @staticmethod
     def _Popen(worker: Any) -> Any:
         namespaces.main()  # Made before the fork, so that both sides know it by one token.
@@ -87,7 +97,7 @@ class _ForkedWorker(_process.InheritsMethod, SupervisedProcess):
 def _start_worker(
     method: str | None, placement: Settings, target: Callable[..., None], args: tuple[Any, ...]
 ) -> SupervisedProcess:
-    kind = _SpawnedWorker if method in (None, "spawn") else _ForkedWorker
+    kind = _Worker if method in (None, "spawn") else _ForkedWorker
     worker = kind(placement, target, args, daemon=True)
     worker._start_method = method
     # Programs read a worker's number from its name.

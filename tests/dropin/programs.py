@@ -186,6 +186,35 @@ def executor(mp, device):
     return use_pool(lambda *args, **more: ProcessPoolExecutor(*args, mp_context=context, **more), device)
 
 
+def count_in_arrays(array, tensor, q):
+    for _ in range(3):
+        array += 1
+        tensor += 1
+        q.put(array)
+        q.put({"view": tensor.numpy()[1:], "dlpack": np.from_dlpack(tensor), "masked": np.ma.array(array)})
+
+
+def add_one_and_view(value):
+    value += 1
+    return np.asarray(value)
+
+
+def arrays(mp, device):
+    """A NumPy array is always copied, wherever it came from and whatever it is a view of."""
+    context = mp.get_context("spawn")
+    q = context.SimpleQueue()
+    seen = {"exit code": finish(start(mp, count_in_arrays, np.zeros(2), torch.zeros(2), q))}
+    steps = [] if seen["exit code"] else [(q.get(), *q.get().values()) for _ in range(3)]
+    seen["steps"] = [[int(array[0]) for array in step] for step in steps]
+    with context.Pool(1) as pool:
+        result, tensor = pool.apply(np.zeros, (1,)), torch.zeros(1)
+        pool.apply(add_one_and_view, (result,))
+        seen["a result as an argument"] = int(result[0])
+        views = [pool.apply(add_one_and_view, (tensor,)) for _ in range(3)]
+        seen["views as results"] = [int(view[0]) for view in views]
+    return seen
+
+
 # Training
 
 

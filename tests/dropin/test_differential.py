@@ -67,6 +67,16 @@ def test_queues_pools_and_executors_share_tensors_views_and_modules_alike(device
     compare(device, {"sharing": seen, "pool": tasks, "executor": tasks})
 
 
+def test_numpy_arrays_are_copied_even_if_they_were_received_or_view_a_shared_tensor():
+    seen = {
+        "exit code": 0,
+        "steps": [[1] * 4, [2] * 4, [3] * 4],
+        "a result as an argument": 0,
+        "views as results": [1, 2, 3],
+    }
+    compare("cpu", {"arrays": seen})
+
+
 def test_hogwild_and_ddp_train_to_the_same_values(device):
     compare(
         device,

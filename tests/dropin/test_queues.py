@@ -7,8 +7,10 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import wait
 
+import numpy as np
 import pytest
 
+import cump
 import cump.multiprocessing as mp
 from tests.support.leaks import descriptors
 from tests.support.processes import PATIENCE, die, in_fresh_interpreter, sleep_forever, wait_until
@@ -56,6 +58,16 @@ def test_neither_sender_nor_reader_keeps_a_descriptor_for_each_tensor(torch):
     received = [q.get() for _ in sent]
     assert len(descriptors()) < before + 10
     assert [value_of(tensor) for tensor in received] == list(range(500))
+
+
+def test_an_array_from_cump_empty_stays_shared_in_queues_tasks_and_results():
+    q, shared = mp.Queue(), cump.empty(4, np.int64)
+    shared[:] = 0
+    q.put_many([shared[1:], np.lib.stride_tricks.as_strided(shared)])
+    with mp.Pool(1) as pool:
+        views = [q.get(), q.get(), pool.apply(np.flip, (shared,))]
+    shared[:] = 7
+    assert [value_of(view) for view in views] == [7, 7, 7]
 
 
 def put_and_die(q):
