@@ -2,18 +2,21 @@
 
 import contextlib
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import uuid
 
 import numpy as np
+import psutil
 import pytest
 
 import cump
 from cump import _cli, _core
 from cump._cli import doctor, domains, transfer
-from cump._cli.common import CommandError
+from cump._cli.common import CommandError, table
 from tests.support.processes import PATIENCE, fresh_environment, is_gone, run_python, wait_until
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -36,10 +39,10 @@ for line in sys.stdin:
 
 
 @contextlib.contextmanager
-def running(*argv):
+def running(*argv, **options):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *map(str, argv)]
-    with subprocess.Popen(command, env=fresh_environment(), text=True, **pipes) as process:
+    with subprocess.Popen(command, env=fresh_environment(), text=True, **pipes, **options) as process:
         try:
             yield process
         finally:
@@ -89,6 +92,60 @@ def test_the_demo_says_why_it_cannot_use_a_gpu():
     assert result.stderr == "cump demo: --device cuda needs a GPU, and torch or CuPy built for it\n"
 
 
+STALLED_DEMO = """
+import signal, sys
+from cump._cli import demo, main
+
+def read_and_stall(*arguments, read=demo._read):
+    read(*arguments)
+    print("stalled", flush=True)
+    sys.stdin.read()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+demo._read = read_and_stall
+sys.exit(main(["demo", "--device=cpu"]))
+"""
+
+
+@contextlib.contextmanager
+def stalled_demo():
+    """The demo and its descendants, with the workers waiting for orders."""
+    with running("-c", STALLED_DEMO, start_new_session=True) as process:
+        assert "stalled\n" in process.stdout
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        try:
+            yield process, descendants
+        finally:
+            for descendant in descendants:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    descendant.kill()
+
+
+def test_a_killed_demo_leaves_no_worker():
+    with stalled_demo() as (process, descendants):
+        process.kill()
+        wait_until(lambda: all(is_gone(each.pid) for each in descendants), "the workers' end", 20)
+
+
+def test_ctrl_c_ends_the_demo_without_a_traceback():
+    with stalled_demo() as (process, descendants):
+        process.send_signal(signal.SIGSTOP)  # Or it could kill its workers before they had their say.
+        workers = [each for each in descendants if each.name() != "cump-keeper"]
+        workers = [each for each in workers if "resource_tracker import" not in " ".join(each.cmdline())]
+        os.killpg(process.pid, signal.SIGINT)
+        wait_until(lambda: all(is_gone(each.pid) for each in workers), "the workers' end")
+        process.send_signal(signal.SIGCONT)
+        assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", 130)
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+@pytest.mark.parametrize("variable", ["CUMP_RELEASE_FENCE", "CUMP_CUDA_TRANSPORT"])
+def test_a_misspelt_setting_is_named_in_one_line(command, variable):
+    result = run_python("-m", "cump", command, env={variable: "typo"}, check=False)
+    assert result.returncode == 1
+    assert re.fullmatch(f"cump {command}: {variable} is 'typo'; set it to .*\n", result.stderr)
+
+
 @pytest.mark.gpu
 def test_the_transfer_check_works_with_cupy():
     pytest.importorskip("cupy")
@@ -114,6 +171,7 @@ def test_the_doctor_reports_a_transfer_for_each_kind_of_memory(device):
     host, *gpus = report["transfers"]
     assert report["ok"]
     assert report["versions"]["numpy"] == np.__version__
+    assert "CUMP_DOMAIN" not in report["settings"]  # The user set none.
     assert report["limits"]["cump"] == _core.limits()
     assert (host["status"], host["carried_in"]) == ("ok", ["cpu"])
     assert bool(gpus) == (device == "cuda")
@@ -160,6 +218,19 @@ def test_top_prints_tables_without_json(job):
     text = top(job.pid, "--count", 1).stdout
     assert re.search(r"^frames +\w+ +2/8 +2 MiB +0 +0 +3 +1 +0$", text, re.MULTILINE), text
     assert re.search(rf"^{job.pid} .* 1(\.\d)? MiB$", text, re.MULTILINE), text
+
+
+def test_top_leaves_another_top_out_of_the_job(job):
+    with running("-m", "cump", "top", job.pid, "--json", "--interval", 0.05, "--count", 10**6) as other:
+        other.stdout.readline()
+        view = json.loads(top(job.pid, "--json").stdout)
+        assert [process["pid"] for process in view["processes"]] == [job.pid]
+        (domain,) = (each for each in domains.running() if each.keeper_pid == job.keeper_pid)
+        assert domain.members == [job.pid]
+
+
+def test_a_table_shows_control_characters_as_question_marks():
+    assert table(["queue"], [["a\x1b[2J\nb"]]) == "queue\na?[2J?b"
 
 
 def test_tops_rates_add_up_to_the_puts_and_it_ends_with_the_job(job):

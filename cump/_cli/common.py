@@ -27,9 +27,14 @@ def size(nbytes: float) -> str:
     return f"{nbytes:,.1f}".removesuffix(".0") + f" {units[0]}"
 
 
+def _printable(cell: object) -> str:
+    """Names and command lines come from other processes, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in str(cell))
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
     """Aligned columns: the first `left` of them to the left, and the rest to the right."""
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    lines = [list(header), *([_printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     layout = "  ".join(f"{{:{'<' if index < left else '>'}{width}}}" for index, width in enumerate(widths))
     return "\n".join(layout.format(*line).rstrip() for line in lines)

@@ -54,11 +54,11 @@ def _limits() -> dict[str, object]:
     return {"system": system, "cump": _core.limits()}
 
 
-def _driver() -> dict[str, Any]:
-    try:
-        return {**_core.driver_info(), "error": None}
-    except cump.DeviceError as error:
-        return {"version": None, "fence": None, "gpus": [], "error": str(error)}
+def _settings() -> dict[str, str]:
+    found = {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)}
+    if found.get("CUMP_DOMAIN", "").startswith(f"{os.getpid()}-"):  # Set by this process's import of cump.
+        del found["CUMP_DOMAIN"]
+    return found
 
 
 def _send(messages: Any, index: int, arrays: Arrays) -> None:
@@ -96,7 +96,7 @@ def _check(device: str, arrays: Arrays | None) -> dict[str, object]:
 
 
 def _examine() -> dict[str, Any]:
-    driver = _driver()
+    driver = transfer.driver()
     checks = [_check("cpu", Arrays())]
     library = transfer.gpu_library()
     for gpu in driver["gpus"]:
@@ -104,7 +104,7 @@ def _examine() -> dict[str, Any]:
     return {
         "ok": all(check["status"] != "failed" for check in checks),
         "versions": _versions(),
-        "settings": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)},
+        "settings": _settings(),
         "driver": driver,
         "limits": _limits(),
         "transfers": checks,

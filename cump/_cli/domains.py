@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _KEEPER = "cump-keeper"
+_OBSERVER = "cump-top"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ def command_of(pid: int) -> str:
     return " ".join(_read(pid, "cmdline").replace("\0", " ").split())
 
 
+def name_self_observer() -> None:
+    """An observer maps the ledger as a member does, so only its name tells others that it is none."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text(_OBSERVER)
+
+
+def is_observer(pid: int) -> bool:
+    return _read(pid, "comm").strip() == _OBSERVER
+
+
 def _own_pids() -> list[int]:
     pids = []
     for entry in os.scandir("/proc"):
@@ -45,7 +56,7 @@ def _memfds(pid: int) -> set[str]:
 
 
 def running() -> list[Domain]:
-    pids = _own_pids()
+    pids = [pid for pid in _own_pids() if not is_observer(pid)]
     keepers = {
         pid: _read(pid, "cmdline").split("\0") for pid in pids if _read(pid, "comm").strip() == _KEEPER
     }

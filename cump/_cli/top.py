@@ -27,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=positive(int), help="views to show (default: 1 with --json, else until the job ends)")
 
 
+def _is_of_the_job(pid: int) -> bool:
+    return pid != os.getpid() and not domains.is_observer(pid)
+
+
 def _sample(domain: domains.Domain) -> _Stats | None:
     """The domain's figures, or None if it has ended."""
     try:
@@ -36,7 +40,7 @@ def _sample(domain: domains.Domain) -> _Stats | None:
         if domain.is_running():
             raise
         return None
-    stats["processes"] = [process for process in stats["processes"] if process["pid"] != os.getpid()]
+    stats["processes"] = [process for process in stats["processes"] if _is_of_the_job(process["pid"])]
     return stats | {"time": time.time()} if domain.is_running() else None
 
 
@@ -135,6 +139,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     domain = running[0] if args.target is None else _find(args.target, running)
     count = args.count or (1 if args.json else None)
+    domains.name_self_observer()
     before = _sample(domain)
     for _ in itertools.islice(itertools.count(), count):
         if before:

@@ -2,12 +2,10 @@
 
 import contextlib
 import importlib
-import multiprocessing
 import queue
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cump
@@ -51,12 +49,19 @@ class Arrays:
             raise CommandError(f"arrays of {nbytes} bytes ({self}) arrived with wrong values: a bug in cump")
 
 
+def driver() -> dict[str, Any]:
+    """What the driver offers, or why there is none."""
+    try:
+        return {**_core.driver_info(), "error": None}
+    except cump.DeviceError as error:
+        return {"version": None, "fence": None, "gpus": [], "error": str(error)}
+    except ValueError as error:  # A misspelt environment variable.
+        raise CommandError(error) from None
+
+
 def gpu_library() -> str | None:
     """The first of torch and CuPy that can use a GPU here. With no driver, neither is imported."""
-    try:
-        if not _core.driver_info()["gpus"]:
-            return None
-    except cump.DeviceError:
+    if not driver()["gpus"]:
         return None
     for name in ("torch", "cupy"):
         # An installed library may still be unusable: built for the CPU, or for another CUDA.
@@ -69,7 +74,7 @@ def gpu_library() -> str | None:
 class Workers:
     """Spawned processes that put into one queue, and the reader's end of it."""
 
-    def __init__(self, messages: Any, processes: Sequence[BaseProcess]) -> None:
+    def __init__(self, messages: Any, processes: Sequence[cump.Process]) -> None:
         self._messages = messages
         self._processes = processes
 
@@ -98,11 +103,10 @@ class Workers:
 @contextlib.contextmanager
 def workers(count: int, target: Callable[..., None], messages: Any, *args: object) -> Iterator[Workers]:
     """Run `target(messages, index, *args)` in `count` processes, none of which outlives the block."""
-    context = multiprocessing.get_context("spawn")
-    started: list[BaseProcess] = []
+    started: list[cump.Process] = []
     try:
         for index in range(count):
-            process = context.Process(target=target, args=(messages, index, *args))
+            process = cump.Process(target=target, args=(messages, index, *args))
             process.start()
             started.append(process)
         yield Workers(messages, started)
