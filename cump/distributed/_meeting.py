@@ -14,7 +14,7 @@ import torch.distributed
 import cump
 from cump import _devices, _domain, _frameworks
 from cump.distributed._link import SOURCE, Link, Pace
-from cump.distributed._member import Member, Roll
+from cump.distributed._member import Member, Roll, is_open
 from cump.distributed._node import Node
 from cump.distributed._relay import Receiver, Relay, Sender
 
@@ -80,6 +80,8 @@ def _introduce(src: int, ranks: list[int], options: dict[str, Any], name: str | 
         )
     if name is not None:
         _domain.digest_of(name)
+        if is_open(name):  # The relays of both would carry each message.
+            raise ValueError(f"the name {name!r} is taken by a broadcast that is still open; give another")
     cump.Broadcast(**options).close()  # Refuses bad options.
     device = options["device"]
     kind = None if device is None else _devices.name(_devices.parse(device)).partition(":")[0]
@@ -133,7 +135,7 @@ def meet(src: int, group: Any, options: dict[str, Any], name: str | None) -> Mem
         if rank != leader:
             return None
         pids = {other: card.pid for other, card in cards.items() if card.domain == domain}
-        shared.append((Node(cump.Broadcast(**options, name=name)), Roll(pids)))
+        shared.append((Node(options, name), Roll(pids)))
         pickled = pickle.dumps(shared[0])
         pickle.loads(pickled)  # Redeems the tickets. This rank keeps the handles alive until all have them.
         return pickled

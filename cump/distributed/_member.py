@@ -116,6 +116,11 @@ _members: set[Member] = set()
 _exiting_pid = 0
 
 
+def is_open(name: str) -> bool:
+    """Whether this rank is part of a broadcast of that name that has yet to end."""
+    return any(member.node.name == name and not member.node.ended.is_set() for member in list(_members))
+
+
 def _leave_all() -> None:
     """A thread that is still inside a collective when the interpreter ends would abort the process."""
     for member in list(_members):

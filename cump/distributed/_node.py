@@ -27,8 +27,19 @@ class Failure:
 
 
 class Node:
-    def __init__(self, channel: cump.Broadcast) -> None:
-        self.channel = channel
+    def __init__(self, options: dict[str, Any], name: str | None) -> None:
+        self.name = name
+        self.channel = cump.Broadcast(**options, name=name)
+        try:
+            self.channel._handle.await_room(0, 0)
+        except cump.ShutDown:
+            self.channel.close()
+            remedy = "give another name"
+            if options["overflow"] == "block":  # Otherwise its newest message keeps it in being.
+                remedy += ", or close its handles and subscriptions in every process"
+            raise ValueError(
+                f"the name {name!r} is taken by a broadcast that has been shut down; {remedy}"
+            ) from None
         self.ended = cump.Event()
         self.failure = Failure()
 

@@ -165,6 +165,27 @@ def test_a_name_opens_each_nodes_part_as_a_plain_broadcast(job):
     job(meet_by_name, nodes="ab")
 
 
+def use_a_name_twice(rank):
+    broadcast, subscription = subscribed(name="weights")
+    with pytest.raises(ValueError, match="'weights' is taken by a broadcast that is still open"):
+        Broadcast(name="weights")
+    broadcast.close()
+    if rank == 0:
+        subscription.close()
+    with pytest.raises(ValueError if rank else cump.DomainError, match=r"'weights' .* has been shut down"):
+        Broadcast(name="weights")
+    subscription.close()
+    broadcast, subscription = subscribed(name="weights")
+    with broadcast:
+        if rank == 0:
+            broadcast.put("once")
+    assert list(subscription) == ["once"]
+
+
+def test_a_name_serves_one_broadcast_at_a_time(job):
+    job(use_a_name_twice, nodes="ab")
+
+
 def mix_with_own_collectives(rank):
     import torch
     import torch.distributed as dist
