@@ -76,7 +76,10 @@ class Broadcast(cump.Broadcast):
 
     def subscribe(self) -> Subscription:
         """Receive what reaches this node from now on."""
-        return Subscription(self._handle.subscribe(), self._node.failure)
+        subscription = Subscription(self._handle.subscribe(), self._node.failure)
+        if self._member:
+            self._member.subscriptions.add(subscription)
+        return subscription
 
     def shutdown(self) -> None:
         """Refuse further puts. Readers on every node get what is left, and then ShutDown."""
@@ -87,7 +90,8 @@ class Broadcast(cump.Broadcast):
         """Leave in good order. Subscriptions are not affected.
 
         On `src` it shuts the broadcast down, and waits until every node has every message. On a rank that
-        relays for its node, it waits until the last message has been handed to that node's subscriptions.
+        relays for its node, it waits until the last message has been handed to that node's subscriptions,
+        unless one of its own is in the way; then exiting does the waiting.
         """
         self._leave(None)
 

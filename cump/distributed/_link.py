@@ -34,8 +34,10 @@ class Round(NamedTuple):
 
     header_bytes: int
     """Of the message that crosses now; 0 if none does."""
-    is_held_up: bool
+    is_any_full: bool
     quitter: int | None
+    lost: int
+    """The most messages that crossed to any one node, and that it can no longer deliver."""
 
 
 class Link:
@@ -48,20 +50,27 @@ class Link:
         self._stream: Any = None
 
     def agree(
-        self, offer: int = 0, *, insists: bool = False, is_full: bool = False, quits: bool = False
+        self,
+        offer: int = 0,
+        *,
+        insists: bool = False,
+        is_full: bool = False,
+        quits: bool = False,
+        lost: int = 0,
     ) -> Round:
         """Every relay calls this at least once a tick, so a round that times out means that one is lost.
 
         `offer` is the size of the next message's header. It crosses if no node is full, or src `insists`.
+        Of several that quit, one that has `lost` messages is heard first, and then the lowest place.
         """
-        votes = torch.tensor([offer, insists, is_full, self.size - self.place if quits else 0], device="cpu")
+        precedence = (2 if lost else 1) * self.size - self.place if quits else 0
+        votes = torch.tensor([offer, insists, is_full, precedence, lost], device="cpu")
         options = _dist.AllreduceOptions()
         options.reduceOp = _dist.ReduceOp.MAX
         self._gloo.allreduce([votes], options).wait()
-        offer, insists, is_full, quitter = votes.tolist()
-        return Round(
-            offer if insists or not is_full else 0, bool(is_full), self.size - quitter if quitter else None
-        )
+        offer, insists, is_full, precedence, lost = votes.tolist()
+        quitter = -precedence % self.size if precedence else None
+        return Round(offer if insists or not is_full else 0, bool(is_full), quitter, lost)
 
     def share_bytes(self, data: bytes | int, root: int = SOURCE) -> bytearray:
         """`data` is the bytes on `root`, and their number elsewhere."""

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from multiprocessing import util
 from pathlib import Path
 from typing import Any
@@ -64,16 +65,26 @@ class Member:
     def __init__(self, rank: int, src: int, node: Node, roll: Roll, relay: Relay | None, pace: Pace) -> None:
         self.rank, self.src, self.node, self.pid = rank, src, node, os.getpid()
         self._roll, self._relay, self._pace = roll, relay, pace
+        self.subscriptions: weakref.WeakSet[cump.Subscription] = weakref.WeakSet()
+        self._has_closed = False
         self._has_left = threading.Event()
+        self._has_relayed = threading.Event()  # Thread.join, if interrupted, may mark a live thread as ended.
         if relay or rank == src:  # Its readers then learn of its death even if no other rank is there to see.
             node.channel._handle.command(_core.PRESUME_PRODUCER)
         roll.note(rank, time.monotonic())
-        self._relaying = threading.Thread(target=relay.run if relay else None, name="cump-relay", daemon=True)
+        self._relaying = threading.Thread(target=self._run_relay, name="cump-relay", daemon=True)
         self._watching = threading.Thread(target=self._watch, name="cump-watch", daemon=True)
         _members.add(self)
         _leave_at_exit()
         self._relaying.start()
         self._watching.start()
+
+    def _run_relay(self) -> None:
+        try:
+            if self._relay:
+                self._relay.run()
+        finally:
+            self._has_relayed.set()
 
     def _watch(self) -> None:
         with contextlib.suppress(cump.DomainError):
@@ -89,6 +100,15 @@ class Member:
         with contextlib.suppress(cump.DomainError):  # With the keeper gone, every reader knows.
             self.node.fail(reason)
 
+    def _unread(self) -> list[cump.Subscription]:
+        """This rank's own subscriptions that may be what its relay is waiting for."""
+        unread = []
+        for subscription in list(self.subscriptions) if self._relay and self._relay.is_held_up else ():
+            with contextlib.suppress(ValueError, cump.DomainError):  # It is closed, or the keeper has gone.
+                if not subscription.empty():
+                    unread.append(subscription)
+        return unread
+
     def leave(self, cause: BaseException | None) -> None:
         """`cause` is what cut this rank's work short: SystemExit for a plain exit, and None for close()."""
         try:
@@ -97,13 +117,19 @@ class Member:
                     self.node.end()
             elif not isinstance(cause, SystemExit):
                 self._fail(f"rank {self.rank} failed with {type(cause).__name__}: {cause}")
-            elif self._relay or self.rank == self.src:
+            elif (self._relay or self.rank == self.src) and not self._has_closed:
                 self._fail(
                     f"rank {self.rank} exited while the broadcast needed it; call close() on every rank"
                 )
-            self._relaying.join()
+            while not self._has_relayed.wait(self._pace.tick):
+                if self._has_closed:  # This is the exit, and nobody will read them now.
+                    for subscription in self._unread():
+                        subscription.close()
+                elif cause is None and self._unread():  # The caller may read next, while the relay goes on.
+                    self._has_closed = True
+                    return
         finally:
-            if not self._relaying.is_alive():
+            if self._has_relayed.is_set():
                 self._has_left.set()
                 self._watching.join()
         if cause is None and self._relay and self._relay.undelivered:

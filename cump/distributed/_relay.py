@@ -69,6 +69,8 @@ class Relay:
     undelivered = 0
     """How many messages that src had put were left when the relay failed."""
     failure = ""
+    is_held_up = False
+    """Whether a message that has crossed is waiting for room in a subscription of this node."""
 
     def __init__(self, node: Node, link: Link, rank: int) -> None:
         self.node, self.link, self.rank = node, link, rank
@@ -133,17 +135,18 @@ class Sender(Relay):
         return None
 
     def _carry(self) -> str:
-        is_held_up = False
+        is_any_full = False
         while True:
             # A full node does the waiting, so that it can go on the moment it has room.
-            reason = None if self._header else self._take(0 if is_held_up else self.link.pace.tick)
+            reason = None if self._header else self._take(0 if is_any_full else self.link.pace.tick)
             # What is left at the end crosses at once: src's exit must not wait for a reader.
             insists = self.node.ended.is_set()
             agreed = self.link.agree(len(self._header), insists=insists, quits=reason is not None)
-            is_held_up = agreed.is_held_up
+            is_any_full = agreed.is_any_full
             if agreed.quitter is None and agreed.header_bytes:
                 agreed = self._send()
             if agreed.quitter is not None:
+                self.undelivered += agreed.lost
                 return self._hear_out(agreed, reason or "")
 
     def _send(self) -> Round:
@@ -175,11 +178,10 @@ class Receiver(Relay):
             while self._backlog:
                 self.node.channel.put(self._backlog[0], timeout=timeout)
                 self._backlog.popleft()
-                timeout = 0
+                timeout, self.is_held_up = 0, False
         except queue.Full:
-            pass
+            self.is_held_up = True
         except Exception as error:
-            self._backlog.clear()
             self.node.fail(self._blame(error))
 
     def _allocate(self, is_cuda: bool, nbytes: int) -> torch.Tensor:
@@ -208,7 +210,8 @@ class Receiver(Relay):
     def _carry(self) -> str:
         while True:
             self._deliver()
-            agreed = self.link.agree(is_full=bool(self._backlog), quits=self.node.ended.is_set())
+            quits, waiting = self.node.ended.is_set(), len(self._backlog)
+            agreed = self.link.agree(is_full=waiting > 0, quits=quits, lost=waiting if quits else 0)
             if agreed.quitter is None and agreed.header_bytes:
                 agreed = self._receive(agreed.header_bytes)
             if agreed.quitter is not None:
@@ -217,5 +220,6 @@ class Receiver(Relay):
                 )
 
     def _finish(self) -> None:
-        while self._backlog:
+        while self._backlog and not self.node.ended.is_set():
             self._deliver()
+        self._backlog.clear()

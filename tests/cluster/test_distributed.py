@@ -247,6 +247,25 @@ def test_a_full_subscription_holds_src_back_for_longer_than_the_timeout_with_no_
     job(fill_a_remote_subscription, nodes="ab", timeout=3)
 
 
+kept_until_exit = []
+
+
+def close_before_reading(rank, relay_reads):
+    broadcast, subscription = subscribed(maxsize=1)
+    with broadcast:
+        if rank == 0:
+            subscription.close()
+            broadcast.put_many(range(3))
+    if rank == 2 or (rank == 1 and relay_reads):
+        assert list(subscription) == [0, 1, 2]
+    kept_until_exit.append(subscription)
+
+
+@pytest.mark.parametrize("relay_reads", [True, False])
+def test_a_relays_close_does_not_wait_for_its_own_full_subscription(job, relay_reads):
+    job(close_before_reading, relay_reads, nodes="abb")
+
+
 def outrun_the_readers(rank):
     broadcast, subscription = subscribed(maxsize=1, overflow="drop_oldest")
     if rank == 0:

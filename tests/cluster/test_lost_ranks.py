@@ -98,6 +98,43 @@ def test_a_death_in_mid_transfer_tears_no_message_and_src_hears_of_the_loss(job)
     job(die_during_transfers, nodes="abc", killed=1)
 
 
+def fail_to_deliver_the_last_message(rank):
+    def put(*args, **options):
+        rank.hear("shut down")
+        raise cump.OutOfMemoryError("no room")
+
+    broadcast, subscription = subscribed()
+    if rank == 0:
+        rank.hear("broken")
+        broadcast.put(1)
+        broadcast.shutdown()
+        rank.tell("shut down")
+        with pytest.raises(cump.DomainError, match=r"1 message\(s\) did not reach every node: .*no room"):
+            broadcast.close()
+    else:
+        broadcast._node.channel.put = put
+        rank.tell("broken")
+        expect_failure(rank, broadcast, subscription, "no room")
+
+
+def test_src_hears_of_a_message_that_crossed_but_reached_no_subscription(job):
+    job(fail_to_deliver_the_last_message, nodes="ab")
+
+
+def interrupt_a_close(rank):
+    broadcast, subscription = subscribed()
+    if rank == 0:
+        return expect_failure(rank, broadcast, subscription, "rank 1 exited")
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        broadcast.close()
+
+
+def test_a_relay_whose_close_is_interrupted_still_leaves_in_good_order(job):
+    job(interrupt_a_close, nodes="ab")
+
+
 def raise_in_a_rank(rank, victim):
     broadcast, subscription, _ = exchange_one(rank, 4)
     if rank != victim:
