@@ -92,6 +92,15 @@ def test_the_demo_says_why_it_cannot_use_a_gpu():
     assert result.stderr == "cump demo: --device cuda needs a GPU, and torch or CuPy built for it\n"
 
 
+def test_the_demo_says_in_one_line_that_a_worker_cannot_start(monkeypatch, capsys):
+    def refuse(process):
+        raise OSError(24, "Too many open files")
+
+    monkeypatch.setattr(cump.Process, "start", refuse)
+    assert _cli.main(["demo", "--device=cpu"]) == 1
+    assert capsys.readouterr().err == "cump demo: [Errno 24] Too many open files\n"
+
+
 STALLED_DEMO = """
 import signal, sys
 from cump._cli import demo, main
@@ -295,7 +304,14 @@ def test_top_names_a_target_that_is_in_no_domain():
 
 
 @pytest.mark.parametrize(
-    "argv", [[], ["demo", "--workers=0"], ["top", "x", "--interval=nan"], ["top", "x", "--count=1.5"]]
+    "argv",
+    [
+        [],
+        ["demo", "--workers=0"],
+        ["top", "x", "--interval=nan"],
+        ["top", "x", "--interval=1e300"],
+        ["top", "x", "--count=1.5"],
+    ],
 )
 def test_bad_arguments_get_the_usage(argv, capsys):
     with pytest.raises(SystemExit, match="2"):

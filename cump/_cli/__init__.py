@@ -22,12 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(_COMMANDS[args.command].run(args))
-    except (CommandError, cump.Error) as error:
-        print(f"cump {args.command}: {error}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader has gone, as `head` does. Without this, the flush at exit would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except (CommandError, cump.Error, OSError) as error:
+        print(f"cump {args.command}: {error}", file=sys.stderr)
+        return 1

@@ -1,8 +1,9 @@
 """What the commands share: their error, argument types and text layout."""
 
 import argparse
-import math
 from collections.abc import Callable, Sequence
+
+_LARGEST = 10**9  # Far more would overflow a sleep.
 
 
 class CommandError(Exception):
@@ -12,8 +13,8 @@ class CommandError(Exception):
 def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
     def number(text: str) -> float:
         value = kind(text)
-        if not 0 < value < math.inf:
-            raise argparse.ArgumentTypeError(f"must be a number above 0, not {text}")
+        if not 0 < value <= _LARGEST:
+            raise argparse.ArgumentTypeError(f"must be above 0 and at most {_LARGEST:,}, not {text}")
         return value
 
     return number
