@@ -64,13 +64,14 @@ class Broadcast(cump.Broadcast):
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None, *, share: Any = ...) -> None:
         """Send a snapshot of `obj`. It crosses the network after this returns."""
+        node = vars(self).get("_node")  # Another thread may close this while the put waits.
         self._require_src("put to")
         if share is not ... and share is not False:
             raise ValueError(f"memory can't be shared between nodes, so share must be False, not {share!r}")
         try:
             super().put(seal(obj), block, timeout)
         except cump.ShutDown:
-            if reason := self._node.failure.read():
+            if node and (reason := node.failure.read()):
                 raise cump.DomainError(reason) from None
             raise
 

@@ -15,6 +15,7 @@ from tests.support.compare import assert_same
 from tests.support.gpu import devices_with_context, stall_stream
 from tests.support.processes import PATIENCE, wait_until
 from tests.support.tensors import MIB, device_of, filled, patterned, value_of
+from tests.transport.common import blocked
 
 Step = namedtuple("Step", "number weights")
 
@@ -264,6 +265,18 @@ def close_before_reading(rank, relay_reads):
 @pytest.mark.parametrize("relay_reads", [True, False])
 def test_a_relays_close_does_not_wait_for_its_own_full_subscription(job, relay_reads):
     job(close_before_reading, relay_reads, nodes="abb")
+
+
+def close_under_a_put(rank):
+    broadcast, _subscription = subscribed(maxsize=1)
+    broadcast.put(1)
+    sender = blocked(broadcast.put, 2)
+    broadcast.close()
+    assert type(sender.exception(PATIENCE)) is cump.ShutDown
+
+
+def test_a_put_that_waits_while_another_thread_closes_raises_shut_down(job):
+    job(close_under_a_put, nodes="a")
 
 
 def outrun_the_readers(rank):
