@@ -78,8 +78,10 @@ class Broadcast(cump.Broadcast):
     def subscribe(self) -> Subscription:
         """Receive what reaches this node from now on."""
         subscription = Subscription(self._handle.subscribe(), self._node.failure)
-        if self._member:
+        if self._member and self._member.pid == os.getpid():
             self._member.subscriptions.add(subscription)
+        else:  # Only in a worker: a rank that relays goes on counting as a producer.
+            self._become_reader()
         return subscription
 
     def shutdown(self) -> None:

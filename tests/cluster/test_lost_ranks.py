@@ -1,5 +1,6 @@
 """A rank that dies, freezes, fails or leaves early gives the other ranks an error, never a hang."""
 
+import multiprocessing
 import os
 import queue
 import signal
@@ -11,7 +12,7 @@ import cump
 from cump.distributed import Broadcast
 from tests.cluster.jobs import WITHOUT_GPU
 from tests.cluster.test_distributed import subscribed
-from tests.support.processes import die, is_gone, wait_until
+from tests.support.processes import PATIENCE, die, is_gone, wait_until
 from tests.support.tensors import MIB, filled, value_of
 
 ROLES = {"src": 0, "beside src": 1, "relay": 2, "beside a relay": 3}
@@ -59,6 +60,29 @@ def test_a_killed_rank_gives_every_other_an_error(job, role):
 @pytest.mark.gpu
 def test_cuda_tensors_outlive_the_killed_rank_that_relayed_them(job):
     job(lose_a_rank, 2, "cuda", nodes="aabbc", killed=2)
+
+
+def subscribe_and_outlive_the_rank(broadcast, subscribed, outcome):
+    subscription = broadcast.subscribe()
+    subscribed.set()
+    with pytest.raises(cump.ProducerDied):
+        subscription.get(timeout=PATIENCE / 2)
+    outcome.touch()
+
+
+def die_beside_a_worker(rank, outcome):
+    broadcast, subscription = subscribed()
+    if rank == 0:
+        return expect_failure(rank, broadcast, subscription, "has died")
+    arguments = (broadcast, ready := cump.Event(), outcome)
+    multiprocessing.get_context("fork").Process(target=subscribe_and_outlive_the_rank, args=arguments).start()
+    ready.wait()
+    die()
+
+
+def test_a_worker_that_subscribed_for_itself_hears_that_its_nodes_only_rank_died(job, tmp_path):
+    job(die_beside_a_worker, tmp_path / "heard", nodes="ab", killed=1)
+    assert (tmp_path / "heard").exists()
 
 
 def freeze_a_rank(rank, victim):

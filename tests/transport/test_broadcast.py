@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE, wait_until
+from tests.support.processes import PATIENCE, sleep_forever, wait_until
 from tests.support.tensors import KIB, MIB, address_of, filled, finish_work, value_of
 from tests.transport.common import ask, blocked, get_values, hold_one, put_and_idle, put_values
 
@@ -197,6 +197,24 @@ def follow_versions(pipe, broadcast, delay):
         assert {value_of(tensor) for tensor in weights} == {version}
         versions.append(version)
     pipe.send(versions)
+
+
+def subscribe_and_idle(pipe, broadcast):
+    with broadcast.subscribe():
+        pipe.send("subscribed")
+        sleep_forever()
+
+
+def test_a_child_that_subscribes_for_itself_does_not_count_as_a_publisher(children):
+    broadcast = cump.Broadcast()
+    subscription = broadcast.subscribe()
+    _, to_reader = children.converse(subscribe_and_idle, broadcast)
+    to_reader.recv()
+    publisher, pipe = children.converse(put_and_idle, broadcast, [])
+    pipe.recv()
+    children.kill(publisher)
+    with pytest.raises(cump.ProducerDied):
+        subscription.get(timeout=PATIENCE)
 
 
 @pytest.mark.parametrize("overflow", ["block", "drop_oldest"])
