@@ -152,18 +152,16 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             entry.stored[:] = entry.originals  # Ray tracks them by identity, and forgets them next.
 
 
-_is_registered = False
-
-
 def register() -> None:
     """Let actor methods and `ray.put` use the tensor transport called "cump".
 
     Call it in the process that makes the actors, before it defines them. Calling it again does nothing.
     """
-    global _is_registered
-    if not _is_registered:
-        # Ray pickles the class for each actor. One that it can't import goes by value, with the address.
-        transport = type("Transport", (_Transport,), {"address": _domain.ensure()[0], "__module__": __name__})
+    # Ray pickles the class for each actor. One that it can't import goes by value, with the address.
+    transport: Any = type("Transport", (_Transport,), {"address": _domain._address, "__module__": __name__})
+    try:
         register_tensor_transport(_NAME, ["cpu", "cuda"], transport, torch.Tensor)
-        _explain_handles_on_other_nodes()
-        _is_registered = True
+    except ValueError:  # It is registered: by an earlier call or, in an actor, by Ray.
+        return
+    _explain_handles_on_other_nodes()
+    transport.address = _domain.ensure()[0]

@@ -142,6 +142,19 @@ def read(kept, tensor):
 
 
 @in_driver
+def test_registering_in_an_actor_that_has_the_transport_does_nothing(cluster):
+    """It comes first, while the actor has yet to join the driver's domain."""
+
+    def register_and_fill(kept):
+        import cump.ray
+
+        cump.ray.register()
+        return fill({}, 3)
+
+    assert value_of(cluster.get(cluster.source.make.remote(register_and_fill))) == 3
+
+
+@in_driver
 def test_tensors_reach_another_actor_and_the_driver_any_number_of_times(cluster):
     made = cluster.source.make.remote(assorted)
     for _ in range(2):
