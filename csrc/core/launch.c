@@ -88,7 +88,7 @@ int cump_launch(char *const argv[], char *const env[], const int *keep_fds, size
     if (result == 0)
         return spawn(argv, env, &actions, 0);
     posix_spawn_file_actions_destroy(&actions);
-    errno = result;
+    errno = result == EBADF ? EMFILE : result; /* the spare number is past the limit */
     return cump_status_of_errno("posix_spawn_file_actions");
 }
 
