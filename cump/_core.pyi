@@ -84,6 +84,7 @@ class Span:
 @final
 class Packer:
     share: bool | None
+    leaves_arrays: bool
     def __call__(self, obj: object, /) -> int | None: ...
     def when_sent(self, callback: Callable[[], object], /) -> None: ...
 

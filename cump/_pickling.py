@@ -34,6 +34,7 @@ class MessagePickling(pickle.Pickler):
     """Goes before another pickler in a class's bases, to make it fit for messages."""
 
     reusable: ClassVar[bool] = True
+    leaves_arrays: ClassVar[bool] = False  # Whether every NumPy array comes to `reducer_override`.
     packer: _core.Packer
     pieces: list[bytes]
 
@@ -77,6 +78,7 @@ def encode(obj: object, packer: _core.Packer, kind: type[MessagePickling] | None
         written: list[bytes] = []
         pickler = kind(SimpleNamespace(write=written.append))
         pickler.pieces = written
+    packer.leaves_arrays = kind.leaves_arrays
     pickler.packer = pickler.persistent_id = packer
     try:
         pickler.dump(obj)

@@ -376,7 +376,7 @@ int cump_packer_offer(struct cump_packer *packer, PyObject *object)
     if (candidate <= 0)
         return candidate;
     if (is_array(object))
-        return offer_array(packer, (PyArrayObject *)object);
+        return packer->leaves_arrays ? 0 : offer_array(packer, (PyArrayObject *)object);
     if (Py_IS_TYPE(object, state->span_type))
         return offer_span(packer, (struct cump_py_span *)object);
     if (!Py_IS_TYPE(object, state->handle_type))
@@ -500,6 +500,7 @@ static PyMethodDef methods[] = {{"when_sent", when_sent, METH_O, NULL}, {0}};
 
 static PyMemberDef members[] = {
     {"share", T_OBJECT, offsetof(struct cump_packer, share), 0, NULL},
+    {"leaves_arrays", T_BOOL, offsetof(struct cump_packer, leaves_arrays), 0, NULL},
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(struct cump_packer, vectorcall), READONLY, NULL},
     {0},
 };

@@ -24,6 +24,7 @@ struct cump_packer {
     PyObject *share;
     struct cump_memory *target; /* NULL: each tensor stays where it is */
     bool is_staging;
+    bool leaves_arrays; /* NumPy's, to the pickler */
 
     PyObject *keep;    /* list: what owns the parts' memory */
     PyObject *numbers; /* dict: an object's address -> its part's number, or None */

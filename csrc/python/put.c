@@ -115,6 +115,7 @@ static int pack_and_send(struct cump_packer *packer, PyObject *const *args, PyOb
     int status = aim(packer, args[DEVICE]);
     if (status < 0)
         return status;
+    packer->leaves_arrays = pickler != Py_None; /* until it has said that it needs none */
     int is_bare = cump_packer_offer(packer, args[OBJECT]);
     PyObject *pieces = NULL;
     if (is_bare == 0) {

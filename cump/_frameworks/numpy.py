@@ -70,6 +70,21 @@ def _reduce(array: NDArray[Any], share: bool | None) -> Any:
     return rebuild, (kind, span, array.dtype, array.shape, strides, 0)
 
 
+def reduce_to_ordinary(array: NDArray[Any]) -> Any:
+    """As a copy that its reader owns, unless the array was made to be shared, by `cump.empty`."""
+    owner: object = array
+    while (base := getattr(owner, "base", None)) is not None:
+        owner = base
+    if isinstance(owner, _core.Span) and owner.is_shared:
+        return _reduce(array, None)
+    reduced = _reduce(array, False)
+    return reduced if reduced is NotImplemented else (_rebuild_ordinary, reduced[1])
+
+
+def _rebuild_ordinary(*description: Any) -> NDArray[Any]:
+    return np.ndarray.copy(rebuild(*description), "A")
+
+
 def _reduce_for_other_queues(array: NDArray[Any]) -> Any:
     span = locate(array)
     return _reduce(array, None) if span and span.is_shared else array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)

@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from cump._workers import pool_results, settings
+from cump._workers.pickler import ReplyPickler
 from cump._workers.pool_dispatch import Dispatcher
 from cump._workers.pool_results import AsyncResult, Callback, IMapIterator, MapResult
 from cump._workers.pool_supervisor import Supervisor
@@ -55,6 +56,7 @@ class Pool:
     __module__ = "cump"
 
     _share: ClassVar[bool | None] = None
+    _reply_pickler: ClassVar[type[ReplyPickler]] = ReplyPickler
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class Pool:
             raise ValueError(f"retries must be a whole number, not {retries!r}")
         initargs = settings.arguments("initargs", initargs)
         self._task_timeout = _checked_timeout(task_timeout)
-        rules = Rules(initializer, maxtasksperchild, self._task_timeout)
+        rules = Rules(initializer, maxtasksperchild, self._task_timeout, self._reply_pickler)
         plan = settings.plan(
             self._processes,
             devices=devices,

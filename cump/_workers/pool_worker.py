@@ -40,6 +40,7 @@ class Rules(NamedTuple):
     initializer: Callable[..., object] | None
     max_tasks: int | None
     task_timeout: float | None
+    pickler: type[ReplyPickler]
 
 
 def _may_have_kernels() -> bool:
@@ -55,20 +56,21 @@ def _flush_output() -> None:
             pass
 
 
-def _reply(lines: Lines, post: Post, tag: int, reply: tuple[Any, ...]) -> None:
+def _reply(lines: Lines, post: Post, rules: Rules, tag: int, reply: tuple[Any, ...]) -> None:
     queue, lane = (lines.awaited_replies, tag) if tag & AWAITED else (lines.replies, 0)
-    arguments = (reply, None, None, None, ReplyPickler, lane, tag, post.desk)
+    arguments = (reply, None, None, None, rules.pickler, lane, tag, post.desk)
     try:
         queue.put(*arguments)
     except OutOfMemoryError:
         retry_with_room(queue.put, *arguments)
 
 
-def _run_one(lines: Lines, post: Post, task_timeout: float | None) -> bool:
+def _run_one(lines: Lines, post: Post, rules: Rules) -> bool:
     """Take a task and reply `(value,)` or `(None, packed error)`. Say whether to take another."""
     tag, task, error = lines.tasks.get(
         None, _core.HOST if post.is_on_host else None, False, post.lane, post.desk
     )
+    task_timeout = rules.task_timeout
     started = post.desk.read()[1] if task_timeout else 0
     value = None
     if task is not None:
@@ -87,11 +89,11 @@ def _run_one(lines: Lines, post: Post, task_timeout: float | None) -> bool:
     _flush_output()
     if error is None:
         try:
-            _reply(lines, post, tag, (value,))
+            _reply(lines, post, rules, tag, (value,))
         except Exception as raised:
             error = raised
     if error is not None:
-        _reply(lines, post, tag, (None, remote.pack(error)))
+        _reply(lines, post, rules, tag, (None, remote.pack(error)))
         error = None  # Its traceback holds this frame, and so the task's tensors.
     if poison:
         os._exit(1)  # The frameworks' own clean-up would abort.
@@ -106,5 +108,5 @@ def serve(lines: Lines, post: Post, initargs: tuple[Any, ...], rules: Rules) -> 
     post.ready.command(_core.SET)
     done = 0
     with contextlib.suppress(ShutDown):
-        while done != rules.max_tasks and _run_one(lines, post, rules.task_timeout):
+        while done != rules.max_tasks and _run_one(lines, post, rules):
             done += 1

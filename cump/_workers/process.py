@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from cump._workers import settings, tree
 from cump._workers.death import Death
+from cump._workers.pickler import TaskPickler
 from cump._workers.popen import ForkedPopen, Popen
 
 
@@ -29,6 +30,7 @@ class Process(process.BaseProcess):
     # For cump.multiprocessing: a non-daemon outlives its parent, and prints what the standard one prints.
     _like_stdlib: ClassVar[bool] = False
     _supervised: ClassVar[bool] = False
+    _pickler: ClassVar[type[TaskPickler]] = TaskPickler
     _start_method: str | None = None  # The default start method in the worker; None keeps the parent's.
     _was_daemon = False  # Set in the worker itself.
 

@@ -148,6 +148,15 @@ class ProcessContext:
         return error
 
 
+class SpawnProcess(SupervisedProcess):
+    """A rank. Logs show the name of its class, which is the one that torch's ranks have."""
+
+    def start(self) -> None:
+        # As under torch; but the standard library's spawn couldn't find a notebook's functions.
+        self._start_method = "spawn" if namespaces.main().script else None
+        super().start()
+
+
 def spawn(
     fn: Callable[..., object],
     args: Iterable[Any] = (),
@@ -166,10 +175,7 @@ def spawn(
     plans = settings.plan(settings.positive("nprocs", nprocs), devices=devices)
 
     def make_rank(index: int, target: Callable[..., object], arguments: tuple[Any, ...]) -> BaseProcess:
-        rank = SupervisedProcess(plans[index], target, arguments, daemon=daemon)
-        # As under torch; but the standard library's spawn couldn't find a notebook's functions.
-        rank._start_method = "spawn" if namespaces.main().script else None
-        return rank
+        return SpawnProcess(plans[index], target, arguments, daemon=daemon)
 
     return start_ranks(make_rank, fn, args, nprocs, join)
 

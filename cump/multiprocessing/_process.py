@@ -11,12 +11,13 @@ import cump
 from cump import _core
 from cump._workers import gpu
 from cump._workers.settings import Settings
-from cump.multiprocessing import _method
+from cump.multiprocessing import _method, _pickling
 
 
 class InheritsMethod(cump.Process):
     """A process in which the chosen start method is its own, or failing that its parent's."""
 
+    _pickler = _pickling.TaskPickler
     _inherited_method: str | None = None
 
     def start(self) -> None:

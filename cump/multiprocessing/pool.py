@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from cump._workers import namespaces, pickler, pool, pool_worker
+from cump._workers import namespaces, pickler, pool
 from cump._workers.death import Death
 from cump._workers.pool_results import IMapIterator
 from cump._workers.process import SupervisedProcess
 from cump._workers.settings import Settings
-from cump.multiprocessing import _method, _process
-from cump.multiprocessing.queue import CopiesArrays
+from cump.multiprocessing import _method, _pickling, _process
 
 __all__ = ["Pool"]
 
@@ -23,6 +22,7 @@ class Pool(pool.Pool):
     """As multiprocessing.Pool. Tensors among a task's arguments become shared, as under torch."""
 
     _share = True
+    _reply_pickler = _pickling.ReplyPickler
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Pool(pool.Pool):
         method = context.get_start_method() if context else _method.chosen
         self._start_worker = functools.partial(_start_worker, method)  # type: ignore[method-assign]
         super().__init__(processes, initializer, initargs, maxtasksperchild)
-        self._dispatcher.pickler = _ForkedTaskPickler if method == "fork" else _TaskPickler
+        self._dispatcher.pickler = _pickling.ForkedTaskPickler if method == "fork" else _pickling.TaskPickler
 
     def _imap(
         self,
@@ -57,24 +57,8 @@ def _in_whole_chunks(iterable: Iterable[Any], size: int) -> Iterator[Any]:
         yield from chunk
 
 
-class _TaskPickler(CopiesArrays, pickler.TaskPickler):
-    pass
-
-
-class _ReplyPickler(CopiesArrays, pickler.ReplyPickler):
-    pass
-
-
-class _ForkedTaskPickler(_TaskPickler):
-    """A forked worker has a notebook's globals already, and they may be huge or unpicklable."""
-
-    has_same_main = True
-
-
 class _Worker(_process.InheritsMethod, SupervisedProcess):
-    def run(self) -> None:
-        vars(pool_worker)["ReplyPickler"] = _ReplyPickler  # This process serves no other pool.
-        super().run()
+    pass
 
 
 class _ForkedWorker(_Worker):

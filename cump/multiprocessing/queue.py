@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from multiprocessing.connection import Connection
 from multiprocessing.context import get_spawning_popen
 from queue import Empty
@@ -14,33 +13,11 @@ from typing import Any
 import cump
 from cump import _core
 from cump._memory import retry_with_room
-from cump._pickling import MessagePickling
+from cump.multiprocessing._pickling import QueuePickler
 
 __all__ = ["JoinableQueue", "Queue", "SimpleQueue"]
 
 _RECHECK = 0.1  # Seconds.
-
-
-class CopiesArrays(MessagePickling):
-    """torch shares tensors, but never a NumPy array: not one that was received, nor a tensor's `numpy()`.
-
-    Only an array that was made to be shared, by `cump.empty`, goes by reference.
-    """
-
-    def reducer_override(self, obj: Any) -> Any:
-        if not issubclass(type(obj), getattr(sys.modules.get("numpy"), "ndarray", ())):
-            return super().reducer_override(obj)
-        rule, self.share = self.share, None if isinstance(_owner(obj), _core.Span) else False
-        try:
-            return super().reducer_override(obj)
-        finally:
-            self.share = rule
-
-
-def _owner(array: Any) -> object:
-    while (base := getattr(array, "base", None)) is not None:
-        array = base
-    return array
 
 
 class Queue(cump.Queue):
@@ -55,7 +32,7 @@ class Queue(cump.Queue):
         """Send `obj`. Its torch tensors become shared, and its NumPy arrays are copied."""
         if share is not ...:
             return super().put(obj, block, timeout, share=share)
-        arguments = (obj, timeout if block else 0, True, None, CopiesArrays, 0, 0, None)
+        arguments = (obj, timeout if block else 0, True, None, QueuePickler, 0, 0, None)
         try:
             self._handle.put(*arguments)
         except cump.OutOfMemoryError:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import cump
+from cump._workers import settings
+from cump._workers import spawn as _ranks
 from cump._workers.spawn import (
     ProcessContext,
     ProcessException,
@@ -15,7 +17,7 @@ from cump._workers.spawn import (
     ProcessRaisedException,
     start_ranks,
 )
-from cump.multiprocessing import _context, _process
+from cump.multiprocessing import _context, _pickling, _process
 
 __all__ = [
     "ProcessContext",
@@ -32,6 +34,10 @@ ENV_VAR_PARALLEL_START = "TORCH_MP_PARALLEL_START"  # Spawned ranks start side b
 SpawnContext = ProcessContext  # Its name before torch 1.4.
 
 
+class SpawnProcess(_ranks.SpawnProcess):
+    _pickler = _pickling.TaskPickler
+
+
 def start_processes(
     fn: Callable[..., object],
     args: Iterable[Any] = (),
@@ -42,10 +48,12 @@ def start_processes(
 ) -> ProcessContext | None:
     """As `spawn`, by any start method."""
     context = _context.default.get_context(start_method)
-    if context.get_start_method() == "spawn" and nprocs > 0:
-        return cump.spawn(fn, args, nprocs, join, daemon)
+    is_spawned = context.get_start_method() == "spawn" and nprocs > 0
+    plans = settings.plan(settings.positive("nprocs", nprocs)) if is_spawned else None
 
     def make_rank(index: int, target: Callable[..., object], arguments: tuple[Any, ...]) -> cump.Process:
+        if plans:
+            return SpawnProcess(plans[index], target, arguments, daemon=daemon)
         bound = functools.partial(_run_while_parent_lives, target)
         return context.Process(target=bound, args=arguments, daemon=daemon)
 

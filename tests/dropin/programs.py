@@ -199,6 +199,11 @@ def add_one_and_view(value):
     return np.asarray(value)
 
 
+def add_one_to_each(rank, *values):
+    for value in values:
+        value += 1
+
+
 def arrays(mp, device):
     """A NumPy array is always copied, wherever it came from and whatever it is a view of."""
     context = mp.get_context("spawn")
@@ -212,6 +217,19 @@ def arrays(mp, device):
         seen["a result as an argument"] = int(result[0])
         views = [pool.apply(add_one_and_view, (tensor,)) for _ in range(3)]
         seen["views as results"] = [int(view[0]) for view in views]
+    q.put(np.zeros(1))
+    received = q.get()
+    finish(start(mp, add_one_to_each, 0, received, tensor.numpy()))
+    mp.spawn(add_one_to_each, (received, tensor.numpy()))
+    with context.Pool(1, add_one_to_each, (0, received, tensor.numpy())) as pool:
+        pool.apply(int)
+    seen["after children wrote"] = [int(received[0]), int(tensor[0])]
+    q.put([received, received[:], np.broadcast_to(received, (2, 2)), np.zeros((2, 3), order="F")])
+    flags = [array.flags for array in q.get()]
+    seen["writable and in Fortran's order"] = [[each.writeable, each.fnc] for each in flags]
+    q.put(torch.from_numpy(received))
+    q.get().add_(1)
+    seen["behind a tensor that was put"] = int(received[0])
     return seen
 
 
