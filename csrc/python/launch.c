@@ -1,6 +1,8 @@
 /* The module's functions on processes. */
 #include "module.h"
 
+#include <sys/mman.h>
+
 #include <errno.h>
 
 #include "../core/launch.h"
@@ -57,6 +59,15 @@ static PyObject *launch(PyObject *module, PyObject *args)
     return result;
 }
 
+/* A Python that was built for an old C library, as conda's are, has no os.memfd_create. */
+static PyObject *new_launch_file(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    int fd = memfd_create("cump-launch", MFD_CLOEXEC);
+    return fd < 0 ? cump_raise(PyModule_GetState(module), cump_status_of_errno("memfd_create"), NULL)
+                  : PyLong_FromLong(fd);
+}
+
 static PyObject *open_pidfd(PyObject *module, PyObject *args)
 {
     (void)module;
@@ -88,9 +99,7 @@ static PyObject *kill_tree(PyObject *module, PyObject *args)
 }
 
 PyMethodDef cump_launch_functions[] = {
-    {"launch", launch, METH_VARARGS, NULL},
-    {"open_pidfd", open_pidfd, METH_VARARGS, NULL},
-    {"die_with", die_with, METH_O, NULL},
-    {"kill_tree", kill_tree, METH_VARARGS, NULL},
-    {0},
+    {"launch", launch, METH_VARARGS, NULL},         {"new_launch_file", new_launch_file, METH_NOARGS, NULL},
+    {"open_pidfd", open_pidfd, METH_VARARGS, NULL}, {"die_with", die_with, METH_O, NULL},
+    {"kill_tree", kill_tree, METH_VARARGS, NULL},   {0},
 };

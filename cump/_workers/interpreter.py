@@ -32,7 +32,7 @@ def command() -> list[bytes]:
 def write_launch_file(instructions: object) -> int:
     """Return a memory file that holds `instructions`. Unlike a pipe, it never makes its writer wait."""
     data = marshal.dumps(search_path()) + pickle.dumps(instructions)
-    fd = os.memfd_create("cump-launch")
+    fd = _core.new_launch_file()
     try:
         with open(fd, "wb", closefd=False) as file:
             file.write(data)

@@ -113,6 +113,15 @@ def test_an_argument_that_cannot_be_pickled_fails_start_and_leaks_nothing():
     assert process.pid is None
 
 
+def test_a_worker_starts_under_a_python_with_no_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    worker = cump.Process(target=sys.exit, args=(7,))
+    worker.start()
+    worker.join(PATIENCE)
+    assert worker.exitcode == 7
+    worker.close()
+
+
 def test_a_missing_interpreter_fails_start_and_leaks_nothing():
     multiprocessing.resource_tracker.ensure_running()
     with (
