@@ -7,7 +7,6 @@ reply is a pid, or a packed exception.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -18,15 +17,12 @@ import sys
 import warnings
 from multiprocessing import util
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import NoReturn
 
 from cump import _core
 from cump._errors import DeviceError
-from cump._workers import child, gpu, interpreter, lifeline, remote
+from cump._workers import child, gpu, interpreter, lifeline, openmp, remote
 from cump._workers.preload import FDS_PER_PACKET
-
-_OMP_PAUSE_HARD = 2
 
 
 def main(fds: list[int]) -> NoReturn:
@@ -144,18 +140,15 @@ def _preload(modules: tuple[str, ...]) -> None:
                 "use. Move its CUDA calls, torch.cuda.is_available() included, into a function, or take it "
                 "out of preload"
             )
-    _stop_openmp_threads()
+    if not openmp.prepare_for_fork():
+        raise RuntimeError(
+            f"can't preload {', '.join(modules)}: the import computes on OpenMP threads, and with this old "
+            "OpenMP library a forked worker would wait for them forever. Pass threads=1, move that work to "
+            "the initializer, or upgrade the package that bundles libgomp"
+        )
     util._flush_std_streams()  # type: ignore[attr-defined]
     # A worker's collections would otherwise write to, and so copy, every page of the preloaded objects.
     gc.freeze()
-
-
-def _stop_openmp_threads() -> None:
-    """After a fork, GNU OpenMP would wait forever for the threads of an earlier parallel region."""
-    lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
-    for path in {line.split(maxsplit=5)[-1] for line in lines if "/libgomp" in line}:
-        with contextlib.suppress(OSError, AttributeError):  # The call came with GCC 9.
-            ctypes.CDLL(path, mode=os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
 
 
 def _reseed() -> None:

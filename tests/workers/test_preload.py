@@ -1,6 +1,7 @@
 """Workers forked from a warm server."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import shlex
@@ -128,11 +129,29 @@ def multiply_and_draw():
 
 
 def test_forked_workers_can_use_openmp_and_have_random_numbers_of_their_own(module, torch):
-    module("import numpy.random, torch; (torch.ones(1 << 20) * 2).sum()")
+    can_pause = hasattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all")
+    module("import numpy.random, torch" + "; (torch.ones(1 << 20) * 2).sum()" * can_pause)
     first, second = (call(multiply_and_draw, plan=warm("heavy", threads=2)) for _ in range(2))
     assert first[0] == second[0] == 2 << 20
     assert first[1] != second[1]
     assert first[2] != second[2]
+
+
+def test_openmp_threads_that_cannot_be_stopped_are_refused_and_an_idle_openmp_is_not(module, tmp_path):
+    module("""
+import ctypes
+from cump._workers import openmp
+openmp._PAUSE = "missing"
+gomp = ctypes.CDLL("libgomp.so.1")
+""")
+    (tmp_path / "eager.py").write_text("""
+from heavy import gomp, openmp
+openmp._PATIENCE = 1
+gomp.GOMP_parallel(gomp.omp_get_thread_num, None, 2, 0)
+""")
+    assert call(int, plan=warm("heavy")) == 0
+    with pytest.raises(RuntimeError, match="can't preload eager: the import computes on OpenMP threads"):
+        call(int, plan=warm("eager"))
 
 
 @pytest.mark.gpu
