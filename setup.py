@@ -35,6 +35,8 @@ class BuildWithKeeper(build_ext):
     def build_extension(self, extension: Extension) -> None:
         import numpy
 
+        if numpy.__version__.startswith("1."):
+            sys.exit("cump runs with NumPy 1, but must be built with NumPy 2: leave pip's build isolation on")
         extension.extra_compile_args += ["-isystem", numpy.get_include(), "-isystem", cuda_include()]
         super().build_extension(extension)
         objects = self.compiler.compile(

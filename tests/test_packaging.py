@@ -37,6 +37,7 @@ def exported_names(library):
 @pytest.mark.timeout(400)
 def test_a_wheel_built_from_the_sdist_runs_the_demo_outside_the_checkout(tmp_path):
     pytest.importorskip("setuptools", minversion="77")
+    pytest.importorskip("numpy", minversion="2")
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("cump", "csrc"):
         shutil.copytree(ROOT / folder, source / folder, ignore=BUILD_OUTPUTS)
