@@ -1,9 +1,8 @@
 /* The module's functions on processes. */
 #include "module.h"
 
-#include <sys/mman.h>
-
 #include <errno.h>
+#include <sys/mman.h>
 
 #include "../core/launch.h"
 

@@ -31,7 +31,7 @@ class ProcessException(Error):
         Exception.__init__(self, msg)
         self.msg = msg
         self.error_index = error_index
-        self.error_pid = error_pid
+        self.error_pid = self.pid = error_pid  # The second is its name in older versions of torch.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _make_exception, (_own_class(type(self)), *self._arguments())

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("torch")
 FIRST_AGENT = """
 import torch.distributed.run
 store = torch.distributed.TCPStore(
-    "127.0.0.1", {port}, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd={fd}
+    "127.0.0.1", {port}, None, True, wait_for_workers=False, multi_tenant=True, master_listen_fd={fd},
+    use_libuv=False,  # In torch 2.4, libuv's store takes no descriptor.
 )
 torch.distributed.run.main()
 """
@@ -35,7 +36,7 @@ def kill_tree(agent):
 
 def torchrun(ranks_per_node, *argv):
     """Run a job on two nodes, and return what it printed."""
-    env = fresh_environment({"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"})
+    env = fresh_environment({"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "USE_LIBUV": "0"})
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as folder:
         port, fd = listener.getsockname()[1], listener.fileno()
         options = ["--nnodes=2", f"--nproc-per-node={ranks_per_node}", f"--log-dir={folder}"]

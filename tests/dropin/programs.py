@@ -321,7 +321,7 @@ def failing_ranks(mp, device):
             seen[how] = (
                 isinstance(error, mp.ProcessRaisedException if how == "raise" else mp.ProcessExitedException),
                 (lines[0], lines[-1]),
-                (error.error_index, error.error_pid == context.pids()[1]),
+                (error.error_index, (getattr(error, "error_pid", None) or error.pid) == context.pids()[1]),
                 (getattr(error, "exit_code", None), getattr(error, "signal_name", None)),
             )
         for path in getattr(context, "error_files", ()):

@@ -117,4 +117,6 @@ def announce(*pids):
 
 def start_outsider():
     """Start a program that knows nothing of cump, in a session of its own, and return its pid."""
-    return os.posix_spawnp("sleep", ["sleep", "600"], os.environ, setsid=True)
+    outsider = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    outsider.returncode = 0  # Or Popen would warn of it, and reap it.
+    return outsider.pid
