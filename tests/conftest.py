@@ -1,6 +1,7 @@
 """GPU selection, the fixtures that every suite shares, and the leak check that follows each test."""
 
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,9 @@ import pytest
 os.environ.pop("CUMP_DOMAIN", None)
 # JAX would otherwise take most of the card at its first use.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A shell's background job ignores SIGINT, and the programs that the tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 
