@@ -109,11 +109,12 @@ int new_block(uint64_t serial, uint64_t bytes, struct cump_lease **lease)
 int new_loan(struct cump_lease **lease)
 {
     cump_ref hold = 0;
-    MUST(cump_graph_lock(PATIENTLY));
+    MUST(cump_release_lock(PATIENTLY));
     int status = cump_object_create(CUMP_LOAN, cump_self, &hold);
     if (status < 0)
         return cump_graph_finish(status);
-    CHECK(*lease = cump_lease_new());
+    *lease = cump_lease_new();
+    CHECK(*lease);
     cump_lease_bind(*lease, hold);
     CUMP_LOAN_AT((cump_ref)(*lease)->object)->terms.lender = cump_record_id(cump_self);
     cump_graph_unlock();

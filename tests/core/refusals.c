@@ -134,6 +134,7 @@ static void reach_limit(const struct limit *limit)
         cump_lease_release(leases[--count]);
     free((void *)leases);
     cump_lease_release(subject);
+    MUST(cump_supply_trim(PATIENTLY)); /* an idle segment counts until it is retired */
 }
 
 static void reach_limit_of_messages(void)
