@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import mmap
 import os
 import signal
 import warnings
@@ -30,6 +32,7 @@ def prepare_for_fork() -> bool:
 
 def _hangs_in_a_child(library: ctypes.CDLL) -> bool:
     """Nothing else tells whether it has threads."""
+    has_finished = mmap.mmap(-1, 1)  # An exit status would be lost where SIGCHLD is ignored.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
@@ -39,6 +42,9 @@ def _hangs_in_a_child(library: ctypes.CDLL) -> bool:
             signal.alarm(_PATIENCE)
             library.GOMP_parallel_start(library.omp_get_thread_num, None, 2)
             library.GOMP_parallel_end()
+            has_finished[0] = True
         finally:
             os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGALRM
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+    return not has_finished[0]

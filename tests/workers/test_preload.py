@@ -139,8 +139,9 @@ def test_forked_workers_can_use_openmp_and_have_random_numbers_of_their_own(modu
 
 def test_openmp_threads_that_cannot_be_stopped_are_refused_and_an_idle_openmp_is_not(module, tmp_path):
     module("""
-import ctypes
+import ctypes, signal
 from cump._workers import openmp
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 openmp._PAUSE = "missing"
 gomp = ctypes.CDLL("libgomp.so.1")
 """)
