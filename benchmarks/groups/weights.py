@@ -22,6 +22,7 @@ def ends(state):
 
 
 def listen(links, source):
+    links["threads"] = torch.get_num_threads()
     torch.set_num_threads(1)
     links["source"] = links["queues"][source] if isinstance(source, int) else source.subscribe()
 
@@ -38,6 +39,7 @@ def read(links, numbers, whole, device):
 
 
 def leave(links):
+    torch.set_num_threads(links.pop("threads"))
     links.pop("state", None)
     source = links.pop("source")
     if source not in links["queues"]:
