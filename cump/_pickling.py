@@ -6,6 +6,7 @@ The C packer sees every object first, and takes plain dense tensors as they are.
 
 from __future__ import annotations
 
+import copyreg
 import io
 import pickle
 from collections import defaultdict
@@ -19,6 +20,11 @@ _LARGEST_REUSED = 4096  # Bytes of pickle. A pickler's memo never shrinks, and i
 
 # What multiprocessing's own queues can send besides: pipes, sockets, bound methods.
 _EXTRA_REDUCERS: dict[type, Any] = vars(ForkingPickler)["_extra_reducers"]
+
+
+def registered_reducer(kind: type) -> Any:
+    """What multiprocessing's pickler would prefer to the type's own methods, or None."""
+    return _EXTRA_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
 
 
 class Departing:

@@ -12,6 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cump import _core, _frameworks, _memory
+from cump._pickling import registered_reducer
+
+_WORTH_A_SPAN = 32 * 1024  # Bytes.
 
 
 def _pointer(array: NDArray[Any]) -> int:
@@ -48,11 +51,20 @@ def snapshot(array: NDArray[Any], *, movable: bool) -> tuple[_core.Span, tuple[i
     return span, array.strides
 
 
+def _has_own_pickle(subclass: type) -> bool:
+    methods = ("__reduce__", "__reduce_ex__", "__setstate__")
+    overrides = any(getattr(subclass, name) is not getattr(np.ndarray, name) for name in methods)
+    return overrides or registered_reducer(subclass) is not None
+
+
+def _reduce_subclass(array: NDArray[Any]) -> Any:
+    reducer = registered_reducer(type(array))
+    return reducer(array) if reducer else NotImplemented
+
+
 def _reduce(array: NDArray[Any], share: bool | None) -> Any:
     kind = type(array)
-    has_own_pickle = kind.__reduce__ is not np.ndarray.__reduce__ or (
-        kind.__reduce_ex__ is not np.ndarray.__reduce_ex__
-    )
+    has_own_pickle = kind is not np.ndarray and _has_own_pickle(kind)
     span = _frameworks.as_reference(locate(array), share)
     if span is not None and has_own_pickle:
         raise TypeError(
@@ -64,7 +76,9 @@ def _reduce(array: NDArray[Any], share: bool | None) -> Any:
         span.movable = False
         span.readonly = not array.flags.writeable
         return rebuild, (kind, span, array.dtype, array.shape, array.strides, _pointer(array) - span.pointer)
-    if has_own_pickle or array.dtype.hasobject or array.nbytes == 0:
+    if has_own_pickle:
+        return _reduce_subclass(array)
+    if array.dtype.hasobject or array.nbytes == 0:
         return NotImplemented
     span, strides = snapshot(array, movable=False)
     return rebuild, (kind, span, array.dtype, array.shape, strides, 0)
@@ -72,17 +86,20 @@ def _reduce(array: NDArray[Any], share: bool | None) -> Any:
 
 def reduce_to_ordinary(array: NDArray[Any]) -> Any:
     """As a copy that its reader owns, unless the array was made to be shared, by `cump.empty`."""
-    owner: object = array
+    owner = array.base
     while (base := getattr(owner, "base", None)) is not None:
         owner = base
     if isinstance(owner, _core.Span) and owner.is_shared:
         return _reduce(array, None)
-    reduced = _reduce(array, False)
-    return reduced if reduced is NotImplemented else (_rebuild_ordinary, reduced[1])
+    if type(array) is not np.ndarray:
+        return _reduce_subclass(array)
+    if array.nbytes < _WORTH_A_SPAN or array.dtype.hasobject:
+        return array.__reduce__()
+    return _rebuild_ordinary, _reduce(array, False)[1]
 
 
 def _rebuild_ordinary(*description: Any) -> NDArray[Any]:
-    return np.ndarray.copy(rebuild(*description), "A")
+    return rebuild(*description).copy("A")
 
 
 def _reduce_for_other_queues(array: NDArray[Any]) -> Any:

@@ -10,6 +10,7 @@ from torch.multiprocessing import reductions
 
 from cump import _core, _frameworks
 from cump._frameworks import torch_storage
+from cump._pickling import registered_reducer
 
 _torch: Any = torch  # For its private and untyped parts.
 
@@ -118,6 +119,8 @@ def _reduce_tensor(tensor: torch.Tensor, share: bool | None) -> Any:
             "can't send a non-leaf tensor that requires_grad, because autograd does not cross processes; "
             "call detach() on it first"
         )
+    if kind not in (torch.Tensor, torch.nn.Parameter) and (reducer := registered_reducer(kind)):
+        return reducer(tensor)
     if kind is not torch.Tensor and (
         kind.__reduce_ex__ not in _STANDARD_PICKLES
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

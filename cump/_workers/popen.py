@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 import cump
 from cump import _core, _lifecycle
 from cump._workers import child, interpreter, lifeline, namespaces, output, preload
-from cump._workers.pickler import HostArgumentsPickler
 from cump._workers.settings import HOST
 
 if TYPE_CHECKING:
@@ -129,7 +128,7 @@ class Popen:
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             # The arguments go first, so that one which is also a global of the target is still shared.
-            pickler = HostArgumentsPickler if is_on_host else worker._pickler
+            pickler = worker._host_pickler if is_on_host else worker._pickler
             box._put((worker._args, worker._kwargs, worker), pickler=pickler)
             return bytes(ForkingPickler.dumps(box))
         finally:

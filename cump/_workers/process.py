@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from cump._workers import settings, tree
 from cump._workers.death import Death
-from cump._workers.pickler import TaskPickler
+from cump._workers.pickler import HostArgumentsPickler, TaskPickler
 from cump._workers.popen import ForkedPopen, Popen
 
 
@@ -31,6 +31,7 @@ class Process(process.BaseProcess):
     _like_stdlib: ClassVar[bool] = False
     _supervised: ClassVar[bool] = False
     _pickler: ClassVar[type[TaskPickler]] = TaskPickler
+    _host_pickler: ClassVar[type[TaskPickler]] = HostArgumentsPickler
     _start_method: str | None = None  # The default start method in the worker; None keeps the parent's.
     _was_daemon = False  # Set in the worker itself.
 

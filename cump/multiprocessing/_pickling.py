@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from cump._pickling import MessagePickling
 from cump._workers import pickler
+
+
+@functools.cache
+def _array_reducer() -> Callable[[Any], Any]:
+    from cump._frameworks.numpy import reduce_to_ordinary
+
+    return reduce_to_ordinary
 
 
 class QueuePickler(MessagePickling):
@@ -15,12 +24,14 @@ class QueuePickler(MessagePickling):
     def reducer_override(self, obj: Any) -> Any:
         if not issubclass(type(obj), getattr(sys.modules.get("numpy"), "ndarray", ())):
             return super().reducer_override(obj)
-        from cump._frameworks.numpy import reduce_to_ordinary
-
-        return reduce_to_ordinary(obj)
+        return _array_reducer()(obj)
 
 
 class TaskPickler(QueuePickler, pickler.TaskPickler):
+    pass
+
+
+class HostArgumentsPickler(QueuePickler, pickler.HostArgumentsPickler):
     pass
 
 

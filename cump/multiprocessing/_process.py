@@ -18,6 +18,7 @@ class InheritsMethod(cump.Process):
     """A process in which the chosen start method is its own, or failing that its parent's."""
 
     _pickler = _pickling.TaskPickler
+    _host_pickler = _pickling.HostArgumentsPickler
     _inherited_method: str | None = None
 
     def start(self) -> None:

@@ -199,6 +199,12 @@ def add_one_and_view(value):
     return np.asarray(value)
 
 
+class InMetres(np.ndarray):
+    def __array_finalize__(self, source):
+        if source is not None:
+            self.unit = source.unit if isinstance(source, InMetres) else "m"
+
+
 def add_one_to_each(rank, *values):
     for value in values:
         value += 1
@@ -217,16 +223,19 @@ def arrays(mp, device):
         seen["a result as an argument"] = int(result[0])
         views = [pool.apply(add_one_and_view, (tensor,)) for _ in range(3)]
         seen["views as results"] = [int(view[0]) for view in views]
-    q.put(np.zeros(1))
+    q = context.Queue()  # These are larger than a pipe.
+    q.put(np.zeros(5000))
     received = q.get()
     finish(start(mp, add_one_to_each, 0, received, tensor.numpy()))
     mp.spawn(add_one_to_each, (received, tensor.numpy()))
     with context.Pool(1, add_one_to_each, (0, received, tensor.numpy())) as pool:
         pool.apply(int)
     seen["after children wrote"] = [int(received[0]), int(tensor[0])]
-    q.put([received, received[:], np.broadcast_to(received, (2, 2)), np.zeros((2, 3), order="F")])
+    q.put([received, received[:], np.broadcast_to(received, (2, 5000)), np.zeros((2, 5000), order="F")])
     flags = [array.flags for array in q.get()]
     seen["writable and in Fortran's order"] = [[each.writeable, each.fnc] for each in flags]
+    q.put(np.arange(3).view(InMetres))
+    seen["a subclass"] = q.get().tolist()
     q.put(torch.from_numpy(received))
     q.get().add_(1)
     seen["behind a tensor that was put"] = int(received[0])

@@ -70,6 +70,15 @@ def test_an_array_from_cump_empty_stays_shared_in_queues_tasks_and_results():
     assert [value_of(view) for view in views] == [7, 7, 7]
 
 
+def test_a_worker_with_no_gpu_gets_a_copy_of_a_shared_tensors_array(torch):
+    tensor = cump.share_(torch.zeros(2))
+    worker = mp.Process(target=np.ndarray.fill, args=(tensor.numpy(), 7), device="cpu")
+    worker.start()
+    worker.join(PATIENCE)
+    assert (worker.exitcode, value_of(tensor)) == (0, 0)
+    worker.close()
+
+
 def put_and_die(q):
     q.put("last words")
     die()

@@ -1,7 +1,9 @@
 """NumPy arrays of every dtype and layout."""
 
 import collections
+import copyreg
 import dataclasses
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -133,6 +135,12 @@ class Tagged(np.ndarray):
 def test_subclasses_and_scalars_keep_their_type():
     sent = [np.arange(4).view(Tagged), np.rec.fromrecords([(1, 2.0)], names="a,b"), np.float32(1.5)]
     assert_same(round_trip(sent), sent)
+
+
+@pytest.mark.parametrize("registry", [copyreg.dispatch_table, ForkingPickler._extra_reducers])
+def test_a_subclass_goes_by_the_reducer_that_is_registered_for_it(monkeypatch, registry):
+    monkeypatch.setitem(registry, Tagged, lambda array: (list, (array.tolist(),)))
+    assert_same(round_trip(np.arange(3).view(Tagged)), [0, 1, 2])
 
 
 def test_a_masked_array_keeps_its_mask():

@@ -1,5 +1,7 @@
 """Torch tensors of every dtype, layout and type, on the host and the GPU."""
 
+import copyreg
+
 import pytest
 
 import cump
@@ -207,3 +209,8 @@ def test_the_readers_default_device_does_not_change_what_arrives(device):
     with torch.device("meta"):
         got = q.get(timeout=PATIENCE)
     assert_same(got, sent)
+
+
+def test_a_subclass_goes_by_the_reducer_that_is_registered_for_it(monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, Labelled, lambda tensor: (list, (tensor.tolist(),)))
+    assert_same(round_trip(torch.arange(3).as_subclass(Labelled)), [0, 1, 2])
