@@ -78,10 +78,14 @@ def retry_with_room(action: Callable[..., _T], *arguments: Any) -> _T:
         raise OutOfMemoryError(f"cump is out of memory: {error}. {_who_holds_what()}") from None
 
 
+def with_room(action: Callable[..., _T], *arguments: Any) -> _T:
+    """Call `action`, and once more if it runs out of memory."""
+    try:
+        return action(*arguments)
+    except OutOfMemoryError:
+        return retry_with_room(action, *arguments)
+
+
 def allocate(nbytes: int, device: int) -> _core.Span:
     _domain.ensure()
-    nbytes = min(nbytes, 2**63)
-    try:
-        return _core.allocate(nbytes, device)
-    except OutOfMemoryError:
-        return retry_with_room(_core.allocate, nbytes, device)
+    return with_room(_core.allocate, min(nbytes, 2**63), device)

@@ -14,8 +14,7 @@ from types import FunctionType
 from typing import Any
 
 from cump import _core, _frameworks
-from cump._errors import OutOfMemoryError
-from cump._memory import retry_with_room
+from cump._memory import with_room
 from cump._pickling import _EXTRA_REDUCERS, Departing, MessagePickling
 from cump._workers.pickler import Call, ToWorker
 
@@ -73,13 +72,9 @@ class _KeepsCode(MessagePickling):
 
 
 def _copy(parts: list[object], loopback: _core.Handle, tag: int) -> Any:
-    arguments = (parts, None, None, None, _KeepsCode, tag, tag, None)
     _kept.code = []
     try:
-        try:
-            loopback.put(*arguments)
-        except OutOfMemoryError:
-            retry_with_room(loopback.put, *arguments)
+        with_room(loopback.put, parts, None, None, None, _KeepsCode, tag, tag, None)
         _, copy, error = loopback.get(None, None, False, tag, None)
     finally:
         del _kept.code

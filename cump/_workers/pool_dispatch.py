@@ -22,8 +22,8 @@ from concurrent.futures import Future
 from typing import Any, NoReturn, cast
 
 from cump import _core, _domain
-from cump._errors import DomainError, Error, OutOfMemoryError, ShutDown, WorkerDied
-from cump._memory import retry_with_room
+from cump._errors import DomainError, Error, ShutDown, WorkerDied
+from cump._memory import with_room
 from cump._workers import output, pool_backup, pool_task
 from cump._workers.pickler import TaskPickler
 from cump._workers.pool_task import Task, TaskFuture
@@ -106,20 +106,10 @@ class Dispatcher:
                 self.lines.tasks.command(_core.SHUT_DOWN)
 
     def _put(self, task: Task, call: object) -> None:
-        arguments = (
-            call,
-            None,
-            self._share,
-            self._devices[task.lane],
-            self.pickler,
-            task.lane,
-            task.tag,
-            None,
+        device = self._devices[task.lane]
+        with_room(
+            self.lines.tasks.put, call, None, self._share, device, self.pickler, task.lane, task.tag, None
         )
-        try:
-            self.lines.tasks.put(*arguments)
-        except OutOfMemoryError:
-            retry_with_room(self.lines.tasks.put, *arguments)
 
     def _send(self, task: Task, call: tuple[Any, ...], is_fed: bool) -> None:
         """Raises only if the pool takes no tasks. Any other error is the task's outcome."""

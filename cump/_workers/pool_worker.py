@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cump import _core
-from cump._errors import DeviceError, OutOfMemoryError, ShutDown
-from cump._memory import retry_with_room
+from cump._errors import DeviceError, ShutDown
+from cump._memory import with_room
 from cump._workers import gpu, remote
 from cump._workers.pickler import ReplyPickler
 
@@ -58,11 +58,7 @@ def _flush_output() -> None:
 
 def _reply(lines: Lines, post: Post, rules: Rules, tag: int, reply: tuple[Any, ...]) -> None:
     queue, lane = (lines.awaited_replies, tag) if tag & AWAITED else (lines.replies, 0)
-    arguments = (reply, None, None, None, rules.pickler, lane, tag, post.desk)
-    try:
-        queue.put(*arguments)
-    except OutOfMemoryError:
-        retry_with_room(queue.put, *arguments)
+    with_room(queue.put, reply, None, None, None, rules.pickler, lane, tag, post.desk)
 
 
 def _run_one(lines: Lines, post: Post, rules: Rules) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import cump
 from cump import _core
-from cump._memory import retry_with_room
+from cump._memory import with_room
 from cump.multiprocessing._pickling import QueuePickler
 
 __all__ = ["JoinableQueue", "Queue", "SimpleQueue"]
@@ -32,11 +32,7 @@ class Queue(cump.Queue):
         """Send `obj`. Its torch tensors become shared, and its NumPy arrays are copied."""
         if share is not ...:
             return super().put(obj, block, timeout, share=share)
-        arguments = (obj, timeout if block else 0, True, None, QueuePickler, 0, 0, None)
-        try:
-            self._handle.put(*arguments)
-        except cump.OutOfMemoryError:
-            retry_with_room(self._handle.put, *arguments)
+        with_room(self._handle.put, obj, timeout if block else 0, True, None, QueuePickler, 0, 0, None)
 
 
 class JoinableQueue(Queue):
