@@ -83,8 +83,4 @@ class Broadcast(Writer):
         self._become_reader()
         return Subscription(self._handle.subscribe())
 
-    def _become_reader(self) -> None:
-        """A child that was given the handle counts as a producer until it looks for a message."""
-        self._handle.await_message(0, False)
-
     get = get_nowait = get_many = aget = property(_refuse_to_read)

@@ -48,8 +48,12 @@ class Endpoint:
         self._handle = _handles.intern(handle)
         util.register_after_fork(self, _take_if_given)
 
+    def _become_reader(self) -> None:
+        """Look for a message. A child that was given the handle counts as a producer until it does."""
+        self._handle.await_message(0, False)
+
     def _take_after_fork(self) -> None:
-        self._handle.await_message(0, False)  # A subscription ends with the process that has looked at it.
+        self._become_reader()  # A subscription ends with the process that has looked at it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._handle.id  # noqa: B018 (raises if closed)
