@@ -68,17 +68,22 @@ static void note_delivery(unsigned reader, uint64_t serial)
     account->received[reader]++;
 }
 
+static int take_on_account(struct cump_receipt *receipt)
+{
+    uint64_t serial = 0;
+    account->is_getting = true;
+    int status = take(receipt, &serial, PATIENTLY);
+    if (status == CUMP_OK)
+        note_delivery(0, serial);
+    account->is_getting = false;
+    return status;
+}
+
 /* The holds are dropped before this returns, so the steps of release are swept with those of get. */
 static int receive(void)
 {
     struct cump_receipt receipt = {.queue = scene.readers[0]};
-    uint64_t serial = 0;
-    account->is_getting = true;
-    int status = take(&receipt, &serial, PATIENTLY);
-    if (status == CUMP_OK)
-        note_delivery(0, serial);
-    account->is_getting = false;
-    TRY(status);
+    TRY(take_on_account(&receipt));
     cump_receipt_close(&receipt);
     return cump_release_flush(PATIENTLY);
 }
@@ -127,14 +132,8 @@ static int act_put_back(void)
 static int act_forward(void)
 {
     struct cump_receipt receipt = {.queue = scene.queue};
-    uint64_t serial = 0;
-    account->is_getting = true;
-    int status = take(&receipt, &serial, PATIENTLY);
-    if (status == CUMP_OK)
-        note_delivery(0, serial);
-    account->is_getting = false;
-    TRY(status);
-    status = send_letter((struct letter){.attachments = receipt.slots, .attachment_count = 1});
+    TRY(take_on_account(&receipt));
+    int status = send_letter((struct letter){.attachments = receipt.slots, .attachment_count = 1});
     cump_receipt_close(&receipt);
     return status;
 }
