@@ -14,11 +14,16 @@ from cump._workers.settings import Settings
 from cump.multiprocessing import _method, _pickling
 
 
-class InheritsMethod(cump.Process):
-    """A process in which the chosen start method is its own, or failing that its parent's."""
+class CopiesArrays(cump.Process):
+    """A process that gets copies of the NumPy arrays among its arguments."""
 
     _pickler = _pickling.TaskPickler
     _host_pickler = _pickling.HostArgumentsPickler
+
+
+class InheritsMethod(CopiesArrays):
+    """A process in which the chosen start method is its own, or failing that its parent's."""
+
     _inherited_method: str | None = None
 
     def start(self) -> None:

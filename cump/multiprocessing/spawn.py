@@ -17,7 +17,7 @@ from cump._workers.spawn import (
     ProcessRaisedException,
     start_ranks,
 )
-from cump.multiprocessing import _context, _pickling, _process
+from cump.multiprocessing import _context, _process
 
 __all__ = [
     "ProcessContext",
@@ -34,8 +34,8 @@ ENV_VAR_PARALLEL_START = "TORCH_MP_PARALLEL_START"  # Spawned ranks start side b
 SpawnContext = ProcessContext  # Its name before torch 1.4.
 
 
-class SpawnProcess(_ranks.SpawnProcess):
-    _pickler = _pickling.TaskPickler
+class SpawnProcess(_process.CopiesArrays, _ranks.SpawnProcess):
+    pass
 
 
 def start_processes(

@@ -79,6 +79,23 @@ def test_a_worker_with_no_gpu_gets_a_copy_of_a_shared_tensors_array(torch):
     worker.close()
 
 
+def fill_from_a_rank(rank, array):
+    array.fill(7)
+
+
+def spawn_a_rank(tensor):
+    mp.spawn(fill_from_a_rank, (tensor.numpy(),))
+
+
+def test_a_rank_that_inherits_no_gpu_gets_a_copy_of_a_shared_tensors_array(torch):
+    tensor = cump.share_(torch.zeros(2))
+    worker = mp.Process(target=spawn_a_rank, args=(tensor,), device="cpu")
+    worker.start()
+    worker.join(PATIENCE)
+    assert (worker.exitcode, value_of(tensor)) == (0, 0)
+    worker.close()
+
+
 def put_and_die(q):
     q.put("last words")
     die()
