@@ -47,6 +47,8 @@ class GpuTensors:
         return self._torch.arange(first, first + size, dtype=self._torch.int32, device=device)
 
     def shared(self, size):
+        if size % 2:
+            return cump.share_(self.ramp(0, size))
         return cump.empty(size, self._torch.int32, self.device)
 
     def stall(self, random):

@@ -2,8 +2,9 @@
 
     send, lend --> work --> forward --> results --> read
     publish --> news (blocking) and latest (drop_oldest, copied to the host) --> subscribe
+    delegate --> a child process for each message, by ticket
 
-Each role is a generator that yields after every message.
+Each role is a generator that yields as it makes progress.
 """
 
 import collections
@@ -14,7 +15,7 @@ import queue
 import random
 
 import cump
-from tests.crash import payloads
+from tests.crash import manners, payloads
 from tests.crash.journal import Event
 
 QUEUE_SIZE = 6
@@ -32,10 +33,14 @@ class Channels:
             channel.close()
 
 
-def get(channel):
-    while True:
-        with contextlib.suppress(cump.ProducerDied):
-            return channel.get()
+def check(arrays, message):
+    assert not payloads.is_wrong(arrays, message), f"wrong values in {message}"
+
+
+def check_arguments(message, box):
+    """Runs in a delegate's child. Only tickets kept these alive while it started."""
+    for received in message, box.get_nowait():
+        check(payloads.HostArrays(), received)
 
 
 class Worker:
@@ -43,34 +48,39 @@ class Worker:
         self.channels, self.journal, self.arrays, self.life = channels, journal, arrays, life
         self.random = random.Random(f"{seed} {life}")
         self.report_fault = report_fault
+        self.manner = manners.of(life)
         self.kept = collections.deque()
         self.late_verdict = False
 
     def make(self, serial, is_shared=False):
         return payloads.make(self.arrays, self.random, self.life, serial, is_shared)
 
-    def check(self, message):
-        assert not payloads.is_wrong(self.arrays, message), f"wrong values in {message}"
+    def receive(self, channel):
+        while True:
+            with contextlib.suppress(cump.ProducerDied):
+                return self.manner.get(channel)
 
     def accept(self, event, message):
         """Check a message now, and again as it is dropped, when that check may still be pending on a GPU."""
         self.journal.note(event, message)
         assert not self.late_verdict, "a message was overwritten while its reader was using it"
-        self.check(message)
+        check(self.arrays, message)
         self.kept.append(message)
         if len(self.kept) > 2:
             self.arrays.stall(self.random)
             self.late_verdict = payloads.is_wrong(self.arrays, self.kept.popleft())
 
     def send(self, lending=0):
-        for serial in itertools.count():
+        serials = itertools.count()
+        while True:
             is_shared = self.random.random() < 0.3
             is_lent = self.random.random() < lending
-            message = self.make(serial, is_shared)
-            self.channels.work.put(message, share=is_lent or None)
-            self.journal.note(Event.SENT, message)
-            if not is_shared and not is_lent:
-                message.tensors[0][...] = -1
+            messages = [self.make(next(serials), is_shared) for _ in range(self.manner.batch)]
+            self.manner.put(self.channels.work, messages, share=is_lent or None)
+            for message in messages:
+                self.journal.note(Event.SENT, message)
+                if not is_shared and not is_lent:
+                    message.tensors[0][...] = -1
             if self.random.random() < 0.002:
                 cump.empty_cache()
             yield
@@ -82,16 +92,20 @@ class Worker:
     def forward(self):
         order = Order()
         while True:
-            message = get(self.channels.work)
-            order.follow(message)
-            self.accept(Event.TAKEN, message)
-            self.channels.results.put(message, share=self.random.random() < 0.7)
-            self.journal.note(Event.FORWARDED, message)
+            messages = self.receive(self.channels.work)
+            for message in messages:
+                self.accept(Event.TAKEN, order.follow(message))
+                if self.random.random() < 0.1:
+                    cump.share_(message.tensors[0])
+            self.manner.put(self.channels.results, messages, share=self.random.random() < 0.7)
+            for message in messages:
+                self.journal.note(Event.FORWARDED, message)
             yield
 
     def read(self):
         while True:
-            self.accept(Event.READ, get(self.channels.results))
+            for message in self.receive(self.channels.results):
+                self.accept(Event.READ, message)
             if isinstance(self.arrays, payloads.HostArrays) and self.random.random() < 0.005:
                 self.bequeath()
             yield
@@ -104,7 +118,7 @@ class Worker:
                 os.close(dropping)
                 os.read(dropped, 1)
                 for message in self.kept:
-                    self.check(message)
+                    check(self.arrays, message)
             except BaseException:
                 self.report_fault()
             finally:
@@ -118,7 +132,7 @@ class Worker:
     def publish(self):
         for serial in itertools.count():
             message = self.make(serial)
-            self.channels.news.put(message)
+            self.manner.put(self.channels.news, [message])
             self.journal.note(Event.PUBLISHED, message)
             self.channels.latest.put(message)
             yield
@@ -128,10 +142,26 @@ class Worker:
             with self.channels.news.subscribe() as news, self.channels.latest.subscribe() as latest:
                 news_order, latest_order = Order(allows_gaps=False), Order()
                 for _ in range(self.random.randrange(1, 40)):
-                    self.accept(Event.HEARD, news_order.follow(get(news)))
+                    for message in self.receive(news):
+                        self.accept(Event.HEARD, news_order.follow(message))
                     with contextlib.suppress(queue.Empty):
                         self.accept(Event.HEARD, latest_order.follow(latest.get_nowait()))
                     yield
+
+    def delegate(self):
+        """Its messages are on the host, since a child would need seconds to reach a GPU."""
+        self.arrays = payloads.HostArrays()
+        for serial in itertools.count(step=2):
+            box = cump.Queue()
+            box.put(self.make(serial))
+            child = cump.Process(target=check_arguments, args=(self.make(serial + 1, is_shared=True), box))
+            yield
+            child.start()
+            del box
+            yield
+            child.join()
+            assert child.exitcode == 0, f"a delegate's child ended with {child.exitcode}"
+            yield
 
     def drain(self):
         """Read what the killed left behind, and see that they left all the room too."""

@@ -22,12 +22,12 @@ import warnings
 from pathlib import Path
 
 import cump
-from tests.crash import payloads
+from tests.crash import manners, payloads
 from tests.crash.journal import Event, Journal, audit
 from tests.crash.roles import Channels, Worker
 from tests.support.processes import run_python, wait_until
 
-ROLES = ["send", "forward", "read", "publish", "subscribe"]
+ROLES = ["send", "forward", "read", "publish", "subscribe"]  # Two workers have each.
 SURVIVORS = ["lend", "read"]  # Never killed, so they meet the consequences of every death.
 PATIENCE = 30  # Seconds without progress that count as a hang.
 TRUCES = 10
@@ -53,10 +53,11 @@ class Soak:
         self.arrays = payloads.GpuTensors() if self.is_gpu else payloads.HostArrays()
         self.channels = Channels()
         self.journal = Journal()
-        roles = [(role, False) for role in SURVIVORS] + [(role, True) for role in 2 * ROLES]
+        roles = [(role, False) for role in SURVIVORS] + [(role, True) for role in [*2 * ROLES, "delegate"]]
         self.seats = [Seat(index, *role) for index, role in enumerate(roles)]
         self.lives = itertools.count()
         self.kills = collections.Counter()
+        self.excuses = collections.Counter()  # Messages that each role's killed workers may have taken.
         self.dying = set()
         # Word 0 says that a worker has found a fault. The others count the messages of each life.
         self.board = memoryview(mmap.mmap(-1, 8 * 2**22, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS)).cast("Q")
@@ -73,6 +74,8 @@ class Soak:
         life = self.life_of[seat.index] = next(self.lives)
         # A GPU's workers are killed only at work. On the host some go as they start.
         seat.quota = self.random.randrange(1, 6) if self.is_gpu else self.random.randrange(12)
+        if seat.role == "delegate" and self.random.random() < 0.95:
+            seat.quota %= 3  # Its children are slow to start, and it is to die while they do.
         supervisor = os.getpid()
         seat.pid = os.fork()
         if seat.pid:
@@ -93,6 +96,7 @@ class Soak:
         os.kill(seat.pid, signal.SIGKILL)
         self.dying.add(seat.pid)
         self.kills[seat.role] += 1
+        self.excuses[seat.role] += manners.of(self.life_of[seat.index]).batch
         seat.pid = 0
 
     def reap(self):
@@ -166,7 +170,7 @@ class Soak:
         assert not self.board[0] and self.progress(last) == 2, "the queues could not be drained"
 
     def audit(self):
-        """A killed reader takes at most one message with it. Only a GPU's can be lost with its sender."""
+        """A killed reader takes one call's messages with it. Only a GPU's can be lost with their sender."""
         noted = self.journal.close()
         for name, put, got, reader in (
             ("work", Event.SENT, Event.TAKEN, "forward"),
@@ -174,7 +178,7 @@ class Soak:
         ):
             dropped = getattr(self.channels, name).dropped
             assert self.is_gpu or dropped == 0, f"{dropped} host messages were dropped"
-            missing = audit(noted[put], noted[got], excused=self.kills[reader] + dropped)
+            missing = audit(noted[put], noted[got], excused=self.excuses[reader] + dropped)
             print(
                 f"{name}: {len(noted[got])} messages checked, none twice; {missing} missing, for "
                 f"{self.kills[reader]} killed readers and {dropped} dropped with a killed sender"
@@ -198,7 +202,7 @@ def holdings(keeper):
     return {
         "segment bytes": sum(files["/memfd:cump-segment"]),
         "keeper's descriptors": sum(map(len, files.values())),
-        "blocks": cump.stats()["blocks"],
+        **{name: cump.stats()[name] for name in ("blocks", "tickets")},
     }
 
 
