@@ -39,6 +39,7 @@ def _hangs_in_a_child(library: ctypes.CDLL) -> bool:
     if pid == 0:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
             signal.alarm(_PATIENCE)
             library.GOMP_parallel_start(library.omp_get_thread_num, None, 2)
             library.GOMP_parallel_end()

@@ -142,6 +142,7 @@ def test_openmp_threads_that_cannot_be_stopped_are_refused_and_an_idle_openmp_is
 import ctypes, signal
 from cump._workers import openmp
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
 openmp._PAUSE = "missing"
 gomp = ctypes.CDLL("libgomp.so.1")
 """)
