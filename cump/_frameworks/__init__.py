@@ -102,9 +102,13 @@ def extent(pointer: int, shape: Sequence[int], strides: Sequence[int], itemsize:
     return pointer + sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + itemsize
 
 
+def goes_by_reference(span: _core.Span | None, share: bool | None) -> bool:
+    return span is not None and (span.is_shared if share is None else share)
+
+
 def as_reference(span: _core.Span | None, share: bool | None) -> _core.Span | None:
     """The span, if the rule sends it by reference, after which it is shared here too."""
-    if span is None or share is False or not (share or span.is_shared):
+    if span is None or not goes_by_reference(span, share):
         return None
     span.mark_shared()
     return span

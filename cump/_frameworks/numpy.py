@@ -6,7 +6,7 @@ import functools
 import math
 import pickle
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,53 +53,62 @@ def snapshot(array: NDArray[Any], *, movable: bool) -> tuple[_core.Span, tuple[i
 
 def _has_own_pickle(subclass: type) -> bool:
     methods = ("__reduce__", "__reduce_ex__", "__setstate__")
-    overrides = any(getattr(subclass, name) is not getattr(np.ndarray, name) for name in methods)
-    return overrides or registered_reducer(subclass) is not None
+    return any(getattr(subclass, name) is not getattr(np.ndarray, name) for name in methods)
 
 
-def _reduce_subclass(array: NDArray[Any]) -> Any:
-    reducer = registered_reducer(type(array))
-    return reducer(array) if reducer else NotImplemented
+def _own_reducer(subclass: type) -> Any:
+    reducer = registered_reducer(subclass)
+    return None if reducer is _reduce_for_other_queues else reducer
+
+
+def _leave_to_pickle(array: NDArray[Any], share: bool | None) -> Any:
+    if _frameworks.goes_by_reference(locate(array), share):
+        raise TypeError(
+            f"a {type(array).__name__} pickles itself by copying, so it can't stay in shared memory; "
+            "send its plain ndarray, or its copy()"
+        )
+    return NotImplemented
 
 
 def _reduce(array: NDArray[Any], share: bool | None) -> Any:
     kind = type(array)
-    has_own_pickle = kind is not np.ndarray and _has_own_pickle(kind)
-    span = _frameworks.as_reference(locate(array), share)
-    if span is not None and has_own_pickle:
-        raise TypeError(
-            f"a {kind.__name__} pickles itself by copying, so it can't stay in shared memory; "
-            "send its plain ndarray, or a snapshot with share=False"
-        )
-    if span is not None:
+    if kind is not np.ndarray:
+        if reducer := _own_reducer(kind):
+            return reducer(array)
+        if _has_own_pickle(kind):
+            return _leave_to_pickle(array, share)
+    if (span := _frameworks.as_reference(locate(array), share)) is not None:
         _keep_references_in_other_queues()
         span.movable = False
         span.readonly = not array.flags.writeable
         return rebuild, (kind, span, array.dtype, array.shape, array.strides, _pointer(array) - span.pointer)
-    if has_own_pickle:
-        return _reduce_subclass(array)
     if array.dtype.hasobject or array.nbytes == 0:
         return NotImplemented
     span, strides = snapshot(array, movable=False)
     return rebuild, (kind, span, array.dtype, array.shape, strides, 0)
 
 
+def _owner(view: Any) -> Any:
+    while (base := view.obj if isinstance(view, memoryview) else getattr(view, "base", None)) is not None:
+        view = base
+    return view
+
+
 def reduce_to_ordinary(array: NDArray[Any]) -> Any:
-    """As a copy that its reader owns, unless the array was made to be shared, by `cump.empty`."""
-    owner = array.base
-    while (base := getattr(owner, "base", None)) is not None:
-        owner = base
+    """As the copy that multiprocessing would deliver, unless cump shares the array as an array."""
+    owner = _owner(array.base)
     if isinstance(owner, _core.Span) and owner.is_shared:
         return _reduce(array, None)
     if type(array) is not np.ndarray:
-        return _reduce_subclass(array)
-    if array.nbytes < _WORTH_A_SPAN or array.dtype.hasobject:
+        reducer = _own_reducer(type(array))
+        return reducer(array) if reducer else NotImplemented
+    if array.nbytes < _WORTH_A_SPAN or array.dtype.hasobject or not array.dtype.isnative:
         return array.__reduce__()
-    return _rebuild_ordinary, _reduce(array, False)[1]
+    return _rebuild_ordinary, ("F" if array.flags.fnc else "C", *_reduce(array, False)[1])
 
 
-def _rebuild_ordinary(*description: Any) -> NDArray[Any]:
-    return rebuild(*description).copy("A")
+def _rebuild_ordinary(order: Literal["C", "F"], *description: Any) -> NDArray[Any]:
+    return rebuild(*description).copy(order)
 
 
 def _reduce_for_other_queues(array: NDArray[Any]) -> Any:

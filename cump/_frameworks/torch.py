@@ -112,15 +112,21 @@ def _reduce_plain(tensor: torch.Tensor, share: bool | None) -> Any:
     return torch_storage.view, (tensor.untyped_storage(), *geometry)
 
 
+def _own_reducer(subclass: type) -> Any:
+    """One that is registered for a subclass, unless it only asks for a plain tensor's treatment."""
+    reducer = None if subclass is torch.nn.Parameter else registered_reducer(subclass)
+    return None if reducer in (_torch_reduce_tensor, _reduce_for_other_queues) else reducer
+
+
 def _reduce_tensor(tensor: torch.Tensor, share: bool | None) -> Any:
     kind = type(tensor)
+    if kind is not torch.Tensor and (reducer := _own_reducer(kind)):
+        return reducer(tensor)
     if tensor.requires_grad and not tensor.is_leaf:
         raise RuntimeError(
             "can't send a non-leaf tensor that requires_grad, because autograd does not cross processes; "
             "call detach() on it first"
         )
-    if kind not in (torch.Tensor, torch.nn.Parameter) and (reducer := registered_reducer(kind)):
-        return reducer(tensor)
     if kind is not torch.Tensor and (
         kind.__reduce_ex__ not in _STANDARD_PICKLES
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -234,6 +234,8 @@ def arrays(mp, device):
     q.put([received, received[:], np.broadcast_to(received, (2, 5000)), np.zeros((2, 5000), order="F")])
     flags = [array.flags for array in q.get()]
     seen["writable and in Fortran's order"] = [[each.writeable, each.fnc] for each in flags]
+    q.put([np.zeros(9000, ">f4"), np.zeros((9000, 4), "f4")[:, :2].T])
+    seen["dtypes and strides"] = [[array.dtype.str, *array.strides] for array in q.get()]
     q.put(np.arange(3).view(InMetres))
     seen["a subclass"] = q.get().tolist()
     q.put(torch.from_numpy(received))

@@ -75,6 +75,7 @@ def test_numpy_arrays_are_copied_even_if_they_were_received_or_view_a_shared_ten
         "views as results": [1, 2, 3],
         "after children wrote": [0, 3],
         "writable and in Fortran's order": [[True, False]] * 3 + [[True, True]],
+        "dtypes and strides": [["<f4", 4], ["<f4", 36000, 4]],
         "a subclass": [0, 1, 2],
         "behind a tensor that was put": 0,
     }

@@ -70,6 +70,13 @@ def test_an_array_from_cump_empty_stays_shared_in_queues_tasks_and_results():
     assert [value_of(view) for view in views] == [7, 7, 7]
 
 
+def test_an_array_over_a_shared_arrays_buffer_stays_shared():
+    shared, q = cump.empty(2, np.int32), mp.Queue()
+    q.put(np.asarray(memoryview(shared)))
+    shared[:] = 7
+    assert value_of(q.get_nowait()) == 7
+
+
 def test_a_worker_with_no_gpu_gets_a_copy_of_a_shared_tensors_array(torch):
     tensor = cump.share_(torch.zeros(2))
     worker = mp.Process(target=np.ndarray.fill, args=(tensor.numpy(), 7), device="cpu")

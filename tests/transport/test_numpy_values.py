@@ -8,6 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 import numpy as np
 import pytest
 
+import cump
 from tests.support.compare import assert_same
 from tests.support.tensors import KIB, MIB
 from tests.transport.common import round_trip
@@ -141,6 +142,23 @@ def test_subclasses_and_scalars_keep_their_type():
 def test_a_subclass_goes_by_the_reducer_that_is_registered_for_it(monkeypatch, registry):
     monkeypatch.setitem(registry, Tagged, lambda array: (list, (array.tolist(),)))
     assert_same(round_trip(np.arange(3).view(Tagged)), [0, 1, 2])
+
+
+def test_the_array_that_a_registered_reducer_returns_stays_shared(monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, Tagged, lambda array: (np.asarray, (np.asarray(array),)))
+    shared = cump.empty(2, np.int32)
+    got = round_trip(shared.view(Tagged))
+    shared[:] = 7
+    assert_same(got.tolist(), [7, 7])
+
+
+def test_an_array_that_was_refused_as_a_reference_is_still_sent_as_a_snapshot():
+    received, q = round_trip(np.zeros(2)), cump.Queue()
+    with pytest.raises(TypeError, match="MaskedArray pickles itself by copying"):
+        q.put(np.ma.array(received), share=True)
+    q.put(received)
+    received += 1
+    assert q.get_nowait().tolist() == [0, 0]
 
 
 def test_a_masked_array_keeps_its_mask():

@@ -1,6 +1,7 @@
 """Torch tensors of every dtype, layout and type, on the host and the GPU."""
 
 import copyreg
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -213,4 +214,19 @@ def test_the_readers_default_device_does_not_change_what_arrives(device):
 
 def test_a_subclass_goes_by_the_reducer_that_is_registered_for_it(monkeypatch):
     monkeypatch.setitem(copyreg.dispatch_table, Labelled, lambda tensor: (list, (tensor.tolist(),)))
-    assert_same(round_trip(torch.arange(3).as_subclass(Labelled)), [0, 1, 2])
+    not_a_leaf = torch.arange(3.0, requires_grad=True).as_subclass(Labelled)
+    assert_same(round_trip(not_a_leaf), [0.0, 1.0, 2.0])
+
+
+@pytest.mark.parametrize("whose", ["torch's", "the installed"])
+def test_a_subclass_that_is_registered_like_a_plain_tensor_travels_like_one(device, monkeypatch, whose):
+    shared = cump.empty(2, torch.float32, device).zero_().as_subclass(Labelled)
+    private = torch.zeros(1000, device=device)[:2].as_subclass(Labelled)
+    reducers = ForkingPickler._extra_reducers
+    reducer = torch.multiprocessing.reductions.reduce_tensor if whose == "torch's" else reducers[torch.Tensor]
+    monkeypatch.setitem(reducers, Labelled, reducer)
+    reference, snapshot = round_trip([shared, private])
+    shared += 1
+    private += 1
+    assert (type(reference), reference.tolist()) == (Labelled, [1, 1])
+    assert (type(snapshot), snapshot.tolist(), snapshot.untyped_storage().nbytes()) == (Labelled, [0, 0], 8)
