@@ -149,8 +149,6 @@ class Worker:
                     yield
 
     def delegate(self):
-        """Its messages are on the host, since a child would need seconds to reach a GPU."""
-        self.arrays = payloads.HostArrays()
         for serial in itertools.count(step=2):
             box = cump.Queue()
             box.put(self.make(serial))

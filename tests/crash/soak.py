@@ -53,7 +53,9 @@ class Soak:
         self.arrays = payloads.GpuTensors() if self.is_gpu else payloads.HostArrays()
         self.channels = Channels()
         self.journal = Journal()
-        roles = [(role, False) for role in SURVIVORS] + [(role, True) for role in [*2 * ROLES, "delegate"]]
+        roles = [(role, False) for role in SURVIVORS] + [(role, True) for role in 2 * ROLES]
+        if not self.is_gpu:  # It uses no GPU, and would draw most of the kills by restarting so much sooner.
+            roles.append(("delegate", True))
         self.seats = [Seat(index, *role) for index, role in enumerate(roles)]
         self.lives = itertools.count()
         self.kills = collections.Counter()
