@@ -30,18 +30,21 @@ class Node:
     def __init__(self, options: dict[str, Any], name: str | None) -> None:
         self.name = name
         self.channel = cump.Broadcast(**options, name=name)
-        try:
-            self.channel._handle.await_room(0, 0)
-        except cump.ShutDown:
+        if self._is_shut_down():
             self.channel.close()
             remedy = "give another name"
             if options["overflow"] == "block":  # Otherwise its newest message keeps it in being.
                 remedy += ", or close its handles and subscriptions in every process"
-            raise ValueError(
-                f"the name {name!r} is taken by a broadcast that has been shut down; {remedy}"
-            ) from None
+            raise ValueError(f"the name {name!r} is taken by a broadcast that has been shut down; {remedy}")
         self.ended = cump.Event()
         self.failure = Failure()
+
+    def _is_shut_down(self) -> bool:
+        try:
+            self.channel._handle.await_room(0, 0)
+        except cump.ShutDown:
+            return True
+        return False
 
     def end(self) -> None:
         self.channel.shutdown()
@@ -49,9 +52,11 @@ class Node:
 
     def fail(self, reason: str) -> None:
         """End with an error, unless the broadcast has ended already."""
-        if not self.ended.is_set():
+        if self.ended.is_set():
+            return
+        if not self._is_shut_down():  # A reader can see the end, and fail in turn, before `ended` is set.
             self.failure.write(reason)
-            self.end()
+        self.end()
 
 
 class Subscription(cump.Subscription):

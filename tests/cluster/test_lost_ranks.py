@@ -10,6 +10,7 @@ import pytest
 
 import cump
 from cump.distributed import Broadcast
+from cump.distributed._node import Node
 from tests.cluster.jobs import WITHOUT_GPU
 from tests.cluster.test_distributed import subscribed
 from tests.support.processes import PATIENCE, die, is_gone, wait_until
@@ -212,6 +213,19 @@ def leave_early(rank, leaver):
 @pytest.mark.parametrize("role", ["relay", "beside a relay"])
 def test_a_rank_may_exit_early_unless_it_relays(job, role):
     job(leave_early, ROLES[role])
+
+
+@pytest.mark.parametrize("cause", ["the cause", None])
+def test_a_rank_that_fails_on_seeing_the_end_does_not_take_the_blame(monkeypatch, cause):
+    node = Node({"overflow": "block"}, None)
+
+    def react_before_the_end_is_complete():
+        monkeypatch.undo()
+        node.fail("a consequence")
+
+    monkeypatch.setattr(node.ended, "set", react_before_the_end_is_complete)
+    node.fail(cause) if cause else node.end()
+    assert (node.failure.read(), node.ended.is_set()) == (cause, True)
 
 
 def stay_away(rank):
