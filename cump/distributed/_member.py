@@ -97,8 +97,9 @@ class Member:
         _members.discard(self)
 
     def _fail(self, reason: str) -> None:
+        """A reader learns of a death before the watcher does, so that may be the true reason."""
         with contextlib.suppress(cump.DomainError):  # With the keeper gone, every reader knows.
-            self.node.fail(reason)
+            self.node.fail(self._roll.find_absent(self._pace.patience) or reason)
 
     def _unread(self) -> list[cump.Subscription]:
         """This rank's own subscriptions that may be what its relay is waiting for."""

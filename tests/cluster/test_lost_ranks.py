@@ -5,6 +5,7 @@ import os
 import queue
 import signal
 import sys
+from unittest import mock
 
 import pytest
 
@@ -226,6 +227,25 @@ def test_a_rank_that_fails_on_seeing_the_end_does_not_take_the_blame(monkeypatch
     monkeypatch.setattr(node.ended, "set", react_before_the_end_is_complete)
     node.fail(cause) if cause else node.end()
     assert (node.failure.read(), node.ended.is_set()) == (cause, True)
+
+
+def fail_before_the_watcher_looks(rank):
+    from cump.distributed._member import Member
+
+    with mock.patch.object(Member, "_watch"):
+        broadcast, subscription, _ = exchange_one(rank, 2)
+    if rank == 0:
+        rank.tell("pid", os.getpid())
+        die()
+    await_exit(rank)
+    failure = broadcast._node.failure
+    with pytest.raises(cump.ProducerDied), broadcast:
+        subscription.get()
+    assert failure.read().startswith("rank 0 (pid")
+
+
+def test_a_rank_that_fails_on_seeing_a_death_names_the_dead_rank(job):
+    job(fail_before_the_watcher_looks, nodes="aa", killed=0)
 
 
 def stay_away(rank):
