@@ -57,12 +57,36 @@ class Device:
 @contextlib.contextmanager
 def _on(device):
     """Make a device's context current, and then put back what was, even if that was none."""
-    before = library().sim_current_gpu()
+    before = library().sim_current()
     check(library().sim_use_device(device))
     try:
         yield library()
     finally:
-        library().sim_set_current_gpu(before)
+        library().sim_set_current(before)
+
+
+def enable_peer_access(device, peer):
+    """Let work on one device reach the other's memory directly, as frameworks do before a copy between them."""
+    with _on(peer) as driver:
+        context = driver.sim_current()
+    with _on(device) as driver:
+        check(driver.sim_enable_peer_access(context))
+
+
+class GreenContext:
+    """A green context on the current device. `with` makes it current, and so its default stream too."""
+
+    def __init__(self):
+        with _on(current_device()) as driver:
+            self.handle = driver.sim_green_context()
+
+    def __enter__(self):
+        self._outer = library().sim_current()
+        library().sim_set_current(self.handle)
+        return self
+
+    def __exit__(self, *exc_info):
+        library().sim_set_current(self._outer)
 
 
 class Stream:
@@ -174,6 +198,17 @@ class Array:
         """Queue a read into a new array on the current stream."""
         result = empty(self.shape, self.dtype, self.device.id)
         current_stream(self.device.id).copy(result.data.ptr, self.data.ptr, self.nbytes)
+        return result
+
+    def to(self, device):
+        """Queue a kernel on another device's current stream that reads this array into a new one there."""
+        result = empty(self.shape, self.dtype, device)
+        with _on(device) as driver:
+            check(
+                driver.sim_copy_by_kernel(
+                    result.data.ptr, self.data.ptr, self.nbytes, current_stream(device).ptr
+                )
+            )
         return result
 
     def peek(self):

@@ -1,4 +1,4 @@
-/* Devices, primary contexts, and the checks at the entry to every call. */
+/* Devices, contexts, and the checks at the entry to every call. */
 #include "sim.h"
 
 #include <pthread.h>
@@ -13,7 +13,9 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static pid_t initialised_by;
 static int visible[SIM_GPUS];
 static int visible_count;
-static struct CUctx_st contexts[SIM_GPUS] = {{.gpu = 0}, {.gpu = 1}};
+static struct CUctx_st contexts[SIM_MAX_CONTEXTS] = {{.gpu = 0, .primary = &contexts[0]},
+                                                     {.gpu = 1, .primary = &contexts[1]}};
+static int context_count = SIM_GPUS;
 static _Thread_local CUcontext current;
 
 int sim_lock(void)
@@ -76,6 +78,16 @@ bool sim_gpu_is_visible(int gpu)
     return sim_gpu_of(0) == gpu || sim_gpu_of(1) == gpu;
 }
 
+bool sim_gpus_are_peers(void)
+{
+    return sim_platform_has("peers");
+}
+
+bool sim_context_covers(CUcontext whole, CUcontext part)
+{
+    return whole == part || whole == part->primary;
+}
+
 CUcontext sim_context_of(int gpu)
 {
     return &contexts[gpu];
@@ -88,9 +100,9 @@ CUcontext sim_current(void)
 
 CUresult sim_health(CUcontext context)
 {
-    if (!context->references)
+    if (!context->primary->references)
         return CUDA_ERROR_CONTEXT_IS_DESTROYED;
-    return context->poisoned ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+    return context->primary->poisoned ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 CUresult sim_enter(const char *function, unsigned needs)
@@ -202,9 +214,44 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS:
         *value = !sim_platform_has("no-stream-writes");
         return CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+        *value = sim_platform_has("rdma");
+        return CUDA_SUCCESS;
     default:
         sim_misuse("device attribute %d is not simulated", (int)attribute);
     }
+}
+
+CUresult cuDeviceCanAccessPeer(int *can_access, CUdevice device, CUdevice peer)
+{
+    ENTER(NEEDS_INIT);
+    if (sim_gpu_of(device) < 0 || sim_gpu_of(peer) < 0)
+        return CUDA_ERROR_INVALID_DEVICE;
+    *can_access = device != peer && sim_gpus_are_peers();
+    return CUDA_SUCCESS;
+}
+
+static CUresult enable_peer_access(CUcontext peer)
+{
+    TRY(sim_health(peer));
+    if (peer->gpu == current->gpu || !sim_gpus_are_peers())
+        return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    if (current->primary->has_peer_access)
+        return CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+    current->primary->has_peer_access = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    return flags ? CUDA_ERROR_INVALID_VALUE : enable_peer_access(peer);
+}
+
+CUresult sim_enable_peer_access(CUcontext peer)
+{
+    LOCK();
+    return enable_peer_access(peer);
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device)
@@ -246,26 +293,48 @@ CUresult cuCtxGetCurrent(CUcontext *context)
     return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetDevice(CUdevice *device)
+{
+    ENTER(NEEDS_INIT);
+    if (!current)
+        return CUDA_ERROR_INVALID_CONTEXT;
+    *device = sim_gpu_of(0) == current->gpu ? 0 : 1;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuCtxSetCurrent(CUcontext context)
 {
     ENTER(NEEDS_INIT);
-    REQUIRE(!context || context == &contexts[0] || context == &contexts[1], "%p is no context",
+    REQUIRE(!context || (context >= contexts && context < contexts + context_count), "%p is no context",
             (void *)context);
     current = context;
     return CUDA_SUCCESS;
 }
 
-/* What the CUDA runtime does to use a device: it retains the context for good and makes it current. */
+/* What the CUDA runtime does to use a device: it retains the primary context for good, and makes it
+ * current unless a green context of that device is. */
 CUresult sim_use_device(CUdevice device)
 {
     static bool retained[SIM_GPUS];
     LOCK();
     TRY(initialise());
-    TRY(find_context(device, &current));
-    if (!retained[current->gpu])
-        retain(current);
-    retained[current->gpu] = true;
+    CUcontext primary;
+    TRY(find_context(device, &primary));
+    if (!retained[primary->gpu])
+        retain(primary);
+    retained[primary->gpu] = true;
+    if (!current || current->primary != primary)
+        current = primary;
     return CUDA_SUCCESS;
+}
+
+/* A new green context on the current GPU. */
+CUcontext sim_green_context(void)
+{
+    LOCK();
+    REQUIRE(context_count < SIM_MAX_CONTEXTS, "too many contexts");
+    contexts[context_count] = (struct CUctx_st){.gpu = current->gpu, .primary = current->primary};
+    return &contexts[context_count++];
 }
 
 /* The machine's number for the GPU behind an ordinal, or -1. Opens no context. */
@@ -280,9 +349,9 @@ int sim_current_gpu(void)
     return current ? current->gpu : -1;
 }
 
-void sim_set_current_gpu(int gpu)
+void sim_set_current(CUcontext context)
 {
-    current = gpu < 0 ? NULL : &contexts[gpu];
+    current = context;
 }
 
 int sim_contexts_created(int gpu)

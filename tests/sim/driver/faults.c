@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_FUNCTIONS = 64, MAX_NAME = 48 };
+enum { MAX_FUNCTIONS = 96, MAX_NAME = 48 };
 
 /* What else fails once the chosen call has. When every function does, the GPUs stop too, for good. */
 enum persistence { ONCE, THAT_FUNCTION, EVERY_FUNCTION };

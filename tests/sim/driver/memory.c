@@ -19,6 +19,9 @@
 
 enum { GRANULARITY = 2 * 1024 * 1024 };
 
+/* Ends the file name of an allocation that a network card may reach. */
+#define RDMA_SUFFIX "+rdma"
+
 /* The byte of an allocation's file that each kind of holder locks. */
 enum holder { CREATOR, BORROWER };
 
@@ -133,23 +136,32 @@ enum memory_kind sim_kind_of(uintptr_t address)
     return region->role == REGISTERED ? PINNED : DEVICE;
 }
 
+/* Host memory is pinned for the GPU that registered it, or for every GPU if it was registered as portable. */
+bool sim_is_pageable_for(uintptr_t address, int gpu)
+{
+    const struct region *region = find_memory(address);
+    return !region || (region->role == REGISTERED && !(region->access & bit_of(gpu)));
+}
+
 bool sim_is_whole(uintptr_t address, size_t size)
 {
     const struct region *region = find_memory(address);
     return region && size <= region->size - offset_in(region, address);
 }
 
-/* The bytes that work on `gpu` reaches at an address. Unlike a kernel, a copy can reach another GPU's memory,
- * if the process has a context there. */
+/* The bytes that work on `gpu` reaches at an address. Peer access covers cuMemAlloc memory only: a cuMemMap
+ * mapping needs cuMemSetAccess for each GPU. Without peer access a copy, unlike a kernel, goes through the
+ * host if the process has a context on the other GPU. */
 char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel)
 {
     REQUIRE(sim_is_whole(address, size), "a stream touched unmapped memory: %zu bytes at %#lx", size,
             address);
     const struct region *region = find_memory(address);
-    bool allowed = region->access & bit_of(gpu);
+    bool is_direct = sim_context_of(gpu)->has_peer_access && region->role != REGISTERED;
+    bool allowed = (region->access & bit_of(gpu)) || (is_direct && region->role != MAPPED);
     if (by_kernel)
         allowed = allowed && contains(region->address, region->size, address);
-    else if (!allowed)
+    else if (!allowed && !is_direct)
         allowed = region->access && sim_context_of(region->gpu)->references;
     REQUIRE(allowed, "GPU %d has no access to %#lx", gpu, address);
     return region->bytes + offset_in(region, address);
@@ -174,6 +186,14 @@ static size_t size_of(int fd)
 {
     struct stat status;
     return fstat(fd, &status) == 0 ? (size_t)status.st_size : 0;
+}
+
+static bool path_of(int fd, char path[PATH_MAX])
+{
+    char link[32];
+    (void)snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    memset(path, 0, PATH_MAX);
+    return readlink(link, path, PATH_MAX - 1) > 0;
 }
 
 static int open_allocation(const char *name, unsigned flags)
@@ -208,12 +228,12 @@ size_t sim_capacity(void)
     return limit ? strtoull(limit, NULL, 10) : 1ULL << 30;
 }
 
-static CUresult create_allocation(int gpu, size_t size, char *name, int *fd)
+static CUresult create_allocation(int gpu, size_t size, const char *suffix, char *name, int *fd)
 {
     static unsigned serial;
     if (sim_memory_used(gpu) + size > sim_capacity())
         return CUDA_ERROR_OUT_OF_MEMORY;
-    (void)snprintf(name, CU_IPC_HANDLE_SIZE, "%d-%d-%u", gpu, getpid(), serial++);
+    (void)snprintf(name, CU_IPC_HANDLE_SIZE, "%d-%d-%u%s", gpu, getpid(), serial++, suffix);
     *fd = open_allocation(name, O_CREAT | O_EXCL);
     REQUIRE(*fd >= 0, "can't create allocation %s", name);
     hold(*fd, CREATOR);
@@ -226,7 +246,7 @@ static CUresult allocate(CUdeviceptr *address, size_t size)
     int gpu = sim_current()->gpu;
     struct region fields = {.role = ALLOCATED, .size = size, .gpu = gpu, .access = bit_of(gpu)};
     TRY(sim_health(sim_current()));
-    TRY(create_allocation(gpu, size, fields.name, &fields.fd));
+    TRY(create_allocation(gpu, size, "", fields.name, &fields.fd));
     *address = add_region(fields)->address;
     return CUDA_SUCCESS;
 }
@@ -245,10 +265,11 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size)
     return size ? allocate(address, size) : CUDA_ERROR_INVALID_VALUE;
 }
 
+/* This waits for the work queued before it on every stream of the GPU, those of green contexts included. */
 CUresult cuMemFree(CUdeviceptr address)
 {
     ENTER(NEEDS_CONTEXT | BREAKS_CAPTURE);
-    sim_drain(sim_current());
+    sim_drain(sim_current()->primary);
     deallocate(address);
     return CUDA_SUCCESS;
 }
@@ -271,6 +292,15 @@ void sim_peek(void *to, CUdeviceptr from, size_t size)
 {
     LOCK();
     memcpy(to, sim_resolve(from, size, sim_current()->gpu, true), size);
+}
+
+int sim_is_rdma_capable(CUdeviceptr address)
+{
+    LOCK();
+    char path[PATH_MAX];
+    const struct region *region = find_role(MAPPED, address);
+    REQUIRE(region && path_of(region->fd, path), "%#llx is in no cuMemMap mapping", address);
+    return strstr(strrchr(path, '/'), RDMA_SUFFIX) != NULL;
 }
 
 /* The handles, reservations, mappings and registrations that the driver's caller has yet to give back. */
@@ -354,7 +384,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CU
             "cuMemCreate of %zu bytes has a bad size, type or flags", size);
     if (fields.exportable && sim_platform_has("no-descriptors"))
         return CUDA_ERROR_NOT_SUPPORTED;
-    TRY(create_allocation(fields.gpu, size, name, &fields.fd));
+    bool wants_rdma = properties->allocFlags.gpuDirectRDMACapable;
+    if (wants_rdma && !sim_platform_has("rdma"))
+        return CUDA_ERROR_INVALID_DEVICE;
+    TRY(create_allocation(fields.gpu, size, wants_rdma ? RDMA_SUFFIX : "", name, &fields.fd));
     *handle = new_handle(fields);
     return CUDA_SUCCESS;
 }
@@ -387,11 +420,8 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
 {
     ENTER(NEEDS_INIT);
     int fd = (int)(intptr_t)shareable;
-    char link[32];
-    char path[PATH_MAX] = "";
-    (void)snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && readlink(link, path, sizeof path - 1) > 0 &&
-                strstr(path, "/memory/"),
+    char path[PATH_MAX];
+    REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && path_of(fd, path) && strstr(path, "/memory/"),
             "descriptor %d is no exported allocation", fd);
     int gpu = strrchr(path, '/')[1] - '0';
     if (!sim_gpu_is_visible(gpu))
@@ -453,18 +483,24 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
     return CUDA_SUCCESS;
 }
 
-/* The two GPUs are not peers. */
+/* This needs no context on a peer. A call that fails grants nothing, and a GPU that it leaves out keeps its
+ * access. */
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *descriptions, size_t count)
 {
     ENTER(NEEDS_INIT);
     struct region *region = exactly(MAPPED, address, size, __func__);
+    unsigned access = region->access;
     for (size_t i = 0; i < count; i++) {
         int gpu;
         TRY(gpu_at(descriptions[i].location, &gpu));
-        if (gpu != region->gpu)
+        if (gpu != region->gpu && !sim_gpus_are_peers())
             return CUDA_ERROR_INVALID_DEVICE;
-        region->access = descriptions[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit_of(gpu) : 0;
+        if (gpu != region->gpu && sim_platform_has("peers-refused"))
+            return CUDA_ERROR_TOO_MANY_PEERS;
+        access &= ~bit_of(gpu);
+        access |= descriptions[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit_of(gpu) : 0;
     }
+    region->access = access;
     return CUDA_SUCCESS;
 }
 

@@ -19,15 +19,20 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { SIM_GPUS = 2, SIM_MAX_STREAMS = 32 };
+enum { SIM_GPUS = 2, SIM_MAX_CONTEXTS = 8, SIM_MAX_STREAMS = 32 };
 
-/* A primary context. GPUs are numbered as the machine has them; only a CUdevice is an ordinal. */
+/* A primary context, or a green one, which is a part of its primary with streams of its own. GPUs are
+ * numbered as the machine has them; only a CUdevice is an ordinal. */
 struct CUctx_st {
     int gpu;
+    CUcontext primary; /* itself, unless it is green */
+    CUstream default_stream;
+
+    /* Only a primary context's count. */
     int references;
     int generation; /* times created */
     bool poisoned;
-    CUstream default_stream;
+    bool has_peer_access; /* to the other GPU's cuMemAlloc memory */
 };
 
 /* The driver's interface passes addresses and handles as integers. */
@@ -68,6 +73,8 @@ bool sim_platform_has(const char *quirk);
 int sim_driver_version(void);
 int sim_gpu_of(CUdevice ordinal); /* -1 if there is no such ordinal */
 bool sim_gpu_is_visible(int gpu);
+bool sim_gpus_are_peers(void);
+bool sim_context_covers(CUcontext whole, CUcontext part);
 CUcontext sim_context_of(int gpu);
 CUcontext sim_current(void);
 CUresult sim_health(CUcontext context);
@@ -83,6 +90,7 @@ enum memory_kind { PAGEABLE, PINNED, DEVICE };
 
 size_t sim_capacity(void);
 enum memory_kind sim_kind_of(uintptr_t address);
+bool sim_is_pageable_for(uintptr_t address, int gpu);
 bool sim_is_whole(uintptr_t address, size_t size);
 char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel);
 void sim_forget_pinned(CUcontext context);

@@ -60,8 +60,8 @@ static void *run_stream(void *argument)
             sim_lock();
         }
         struct operation *operation = stream->first;
-        if (!stream->context->poisoned)
-            operation->run(stream->context, operation);
+        if (!stream->context->primary->poisoned)
+            operation->run(stream->context->primary, operation);
         stream->first = operation->next;
         if (!stream->first)
             stream->end = &stream->first;
@@ -90,7 +90,7 @@ static CUstream create_stream(CUcontext context)
     return stream;
 }
 
-/* The default stream belongs to whichever context is current. */
+/* The default stream belongs to whichever context is current, which may be a green one. */
 static CUresult find_stream(CUstream *stream)
 {
     if (*stream && *stream != CU_STREAM_LEGACY) {
@@ -130,8 +130,8 @@ static CUresult enqueue(CUstream stream, struct operation fields)
 CUresult sim_submit(CUstream stream, struct operation operation)
 {
     CUresult result = find_stream(&stream);
-    if (!result && stream->context != sim_current()) {
-        REQUIRE(sim_fault_has_fired(), "work was queued on a stream whose context is not current");
+    if (!result && (!sim_current() || stream->context->gpu != sim_current()->gpu)) {
+        REQUIRE(sim_fault_has_fired(), "work was queued on a stream whose GPU is not current");
         result = CUDA_ERROR_INVALID_HANDLE;
     }
     if (!result)
@@ -141,17 +141,26 @@ CUresult sim_submit(CUstream stream, struct operation operation)
     return result;
 }
 
-static void finish(CUstream stream)
+static void finish(CUstream stream, uint64_t awaited)
 {
-    for (uint64_t awaited = stream->submitted; stream->finished < awaited;)
+    while (stream->finished < awaited)
         sim_wait();
 }
 
-void sim_drain(CUcontext context)
+static void note_queued_work(CUcontext context, uint64_t awaited[SIM_MAX_STREAMS])
 {
     for (int i = 0; i < stream_count; i++)
-        if (streams[i].context == context)
-            finish(&streams[i]);
+        if (sim_context_covers(context, streams[i].context))
+            awaited[i] = streams[i].submitted;
+}
+
+/* Work that is queued during the wait is not waited for. */
+void sim_drain(CUcontext context)
+{
+    uint64_t awaited[SIM_MAX_STREAMS] = {0};
+    note_queued_work(context, awaited);
+    for (int i = 0; i < stream_count; i++)
+        finish(&streams[i], awaited[i]);
 }
 
 static CUresult synchronize(CUstream stream)
@@ -161,7 +170,7 @@ static CUresult synchronize(CUstream stream)
         stream->capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
         return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     }
-    finish(stream);
+    finish(stream, stream->submitted);
     return sim_health(stream->context);
 }
 
@@ -241,6 +250,12 @@ static void run_copy(CUcontext context, const struct operation *copy)
     memmove(sim_resolve(copy->to, copy->size, context->gpu, false), from, copy->size);
 }
 
+static void run_copy_kernel(CUcontext context, const struct operation *copy)
+{
+    memmove(sim_resolve(copy->to, copy->size, context->gpu, true),
+            sim_resolve(copy->from, copy->size, context->gpu, true), copy->size);
+}
+
 static void run_copy_to_pageable(CUcontext context, const struct operation *copy)
 {
     memcpy(sim_pointer(copy->to), sim_resolve(copy->from, copy->size, context->gpu, false), copy->size);
@@ -272,7 +287,7 @@ static CUresult copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream)
         TRY(sim_submit(stream, operation));
         return synchronize(stream);
     }
-    if (sim_kind_of(from) == PAGEABLE)
+    if (sim_is_pageable_for(from, sim_current()->gpu))
         operation.payload = stage(sim_pointer(from), size);
     return sim_submit(stream, operation);
 }
@@ -304,6 +319,25 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstre
     require_mapped(to, size);
     REQUIRE(sim_kind_of((uintptr_t)from) != DEVICE, "cuMemcpyHtoDAsync from device memory");
     return copy(to, (uintptr_t)from, size, stream);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
+                           size_t size, CUstream stream)
+{
+    ENTER(NEEDS_CONTEXT);
+    TRY(sim_health(to_context));
+    TRY(sim_health(from_context));
+    require_mapped(to, size);
+    require_mapped(from, size);
+    return copy(to, from, size, stream);
+}
+
+/* How a framework copies between GPUs when it has to convert or rearrange the values. */
+CUresult sim_copy_by_kernel(uintptr_t to, uintptr_t from, size_t size, CUstream stream)
+{
+    LOCK();
+    return sim_submit(stream,
+                      (struct operation){.run = run_copy_kernel, .to = to, .from = from, .size = size});
 }
 
 CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream)
@@ -339,12 +373,12 @@ CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t v
 
 /* Graph capture, always in the global mode that frameworks use by default */
 
-/* Break the captures of one context, or of all if it is null. */
+/* Break the captures on one context's GPU, or on all if it is null. */
 static CUresult invalidate_captures(CUcontext context)
 {
     CUresult result = CUDA_SUCCESS;
     for (int i = 0; i < stream_count; i++) {
-        if (streams[i].capture && (!context || streams[i].context == context)) {
+        if (streams[i].capture && (!context || streams[i].context->gpu == context->gpu)) {
             streams[i].capture = CU_STREAM_CAPTURE_STATUS_INVALIDATED;
             result = CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
         }
@@ -400,15 +434,16 @@ int sim_capture_end(CUstream stream)
 static CUresult check_event(CUevent event)
 {
     REQUIRE(event && event->context, "a null or destroyed event was used");
-    if (event->generation != event->context->generation)
+    if (event->generation != event->context->primary->generation)
         return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     return sim_health(event->context);
 }
 
+/* A primary context's event may be recorded in its green contexts, but not the other way round. */
 static CUresult reset_event(CUevent event, CUcontext context)
 {
     TRY(check_event(event));
-    if (event->context != context) {
+    if (!sim_context_covers(event->context, context)) {
         REQUIRE(sim_fault_has_fired(), "an event was recorded in another context than its own");
         return CUDA_ERROR_INVALID_HANDLE;
     }
@@ -424,7 +459,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags)
     *event = calloc(1, sizeof **event);
     REQUIRE(*event, "out of host memory");
     (*event)->context = sim_current();
-    (*event)->generation = sim_current()->generation;
+    (*event)->generation = sim_current()->primary->generation;
     live_events++;
     return CUDA_SUCCESS;
 }
@@ -456,9 +491,7 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent event)
     TRY(check_event(event));
     TRY(invalidate_captures(context));
     TRY(reset_event(event, context));
-    for (int i = 0; i < stream_count; i++)
-        if (streams[i].context == context)
-            event->awaited[i] = streams[i].submitted;
+    note_queued_work(context, event->awaited);
     return CUDA_SUCCESS;
 }
 
