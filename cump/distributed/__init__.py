@@ -27,7 +27,8 @@ class Broadcast(cump.Broadcast):
     """Sends each message from rank `src` to subscribers on every node, crossing to each node once.
 
     Every rank of `group` makes it, with the same options, which are cump.Broadcast's. `src` is a global rank,
-    as in torch.distributed.broadcast.
+    as in torch.distributed.broadcast. CUDA tensors cross through host memory, or with `nccl` by NCCL, which
+    can deadlock if the job runs NCCL work of its own while a message is crossing.
     """
 
     _LOCAL: ClassVar[Any] = (*cump.Broadcast._LOCAL, "_member")
@@ -44,11 +45,12 @@ class Broadcast(cump.Broadcast):
         device: Any = None,
         share: bool | None = False,
         name: str | None = None,
+        nccl: bool = False,
     ) -> None:
         from cump.distributed._meeting import meet
 
         options = {"maxsize": maxsize, "max_bytes": max_bytes, "overflow": overflow, "device": device}
-        self._member = member = meet(src, group, options | {"share": share}, name)
+        self._member = member = meet(src, group, options | {"share": share}, name, nccl)
         self._node: Node = member.node
         self._src, self._rank = member.src, member.rank
         self._share = False

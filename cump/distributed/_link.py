@@ -1,4 +1,8 @@
-"""The process groups between the relays. Nothing else uses them, so no other collective can come between."""
+"""The process groups between the relays. Nothing else uses them, so no other collective can come between.
+
+NCCL is used only on request. It needs one order of launches across all of a process's communicators and
+threads, and a relay can't know where its launches fall among the rank's own.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ _dist: Any = torch.distributed  # Its backends' classes are untyped.
 
 SOURCE = 0  # The place of src's node among the relays.
 
-# For one collective. It bounds gloo's pinned copy of a CUDA buffer, and what must cross within the timeout.
+# For one collective. It bounds what must cross within the timeout.
 _CHUNK_BYTES = 64 << 20
 
 
@@ -41,9 +45,9 @@ class Round(NamedTuple):
 
 
 class Link:
-    def __init__(self, store: Any, place: int, size: int, pace: Pace, gpu: int, has_nccl: bool) -> None:
+    def __init__(self, store: Any, place: int, size: int, pace: Pace, gpu: int, uses_nccl: bool) -> None:
         self.place, self.size, self.pace, self.gpu = place, size, pace, gpu
-        self._store, self._has_nccl = store, has_nccl
+        self._store, self.uses_nccl = store, uses_nccl
         patience = timedelta(seconds=pace.patience)
         self._gloo = _dist.ProcessGroupGloo(_dist.PrefixStore("gloo", store), place, size, patience)
         self._nccl: Any = None
@@ -85,18 +89,18 @@ class Link:
         return self.share_bytes(encoded if root == self.place else size, root).decode()
 
     def share(self, buffer: torch.Tensor, root: int = SOURCE) -> None:
-        """Fill every relay's flat `buffer` from `root`'s. A CUDA one is complete on this thread's stream."""
+        """Fill every relay's flat `buffer` from `root`'s. A CUDA one crosses by NCCL."""
         options = _dist.BroadcastOptions()
         options.rootRank = root
         for start in range(0, len(buffer), _CHUNK_BYTES):
             chunk = buffer[start : start + _CHUNK_BYTES]
-            if chunk.is_cuda and self._has_nccl:
+            if chunk.is_cuda:
                 self._share_by_nccl(chunk.to(f"cuda:{self.gpu}"), options)
             else:
                 self._gloo.broadcast([chunk], options).wait()
 
     def start_cuda(self) -> None:
-        """Give this thread a stream of its own, so that it never queues behind the rank's work."""
+        """Give this thread a stream of its own for NCCL, so that it doesn't queue behind the rank's work."""
         if self._stream is None:
             cuda: Any = torch.cuda
             cuda.set_device(self.gpu)

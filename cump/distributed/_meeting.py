@@ -28,6 +28,7 @@ class _Card(NamedTuple):
 
     domain: _domain.Identity
     pid: int
+    has_nccl: bool
     terms: dict[str, Any]
 
 
@@ -71,13 +72,15 @@ class _Meeting:
         return {rank: result for rank, (result, _) in outcomes.items()}
 
 
-def _introduce(src: int, ranks: list[int], options: dict[str, Any], name: str | None) -> _Card:
+def _introduce(src: int, ranks: list[int], options: dict[str, Any], name: str | None, nccl: bool) -> _Card:
     if not hasattr(src, "__index__") or operator.index(src) not in ranks:
         raise ValueError(f"src must be the global rank of one of the group's members, not {src!r}")
     if options["share"] is not False:
         raise ValueError(
             f"memory can't be shared between nodes, so share must be False, not {options['share']!r}"
         )
+    if not isinstance(nccl, bool):
+        raise TypeError(f"nccl must be True or False, not {nccl!r}")
     if name is not None:
         _domain.digest_of(name)
         if is_open(name):  # The relays of both would carry each message.
@@ -85,8 +88,8 @@ def _introduce(src: int, ranks: list[int], options: dict[str, Any], name: str | 
     cump.Broadcast(**options).close()  # Refuses bad options.
     device = options["device"]
     kind = None if device is None else _devices.name(_devices.parse(device)).partition(":")[0]
-    terms = options | {"src": operator.index(src), "device": kind, "name": name}
-    return _Card(_domain.ensure(), os.getpid(), terms)
+    terms = options | {"src": operator.index(src), "device": kind, "name": name, "nccl": nccl}
+    return _Card(_domain.ensure(), os.getpid(), _dist.is_nccl_available(), terms)
 
 
 def _check_agreement(cards: dict[int, _Card]) -> None:
@@ -98,6 +101,9 @@ def _check_agreement(cards: dict[int, _Card]) -> None:
                     f"rank {first} gave {option}={value!r} and rank {rank} gave {other.terms[option]!r}; "
                     "give the same options on every rank"
                 )
+    for rank, other in cards.items():
+        if other.terms["nccl"] and not other.has_nccl:
+            raise ValueError(f"nccl=True needs a build of torch with NCCL, and rank {rank}'s has none")
 
 
 def _choose_gpu(device: Any, group: Any) -> int:
@@ -108,7 +114,7 @@ def _choose_gpu(device: Any, group: Any) -> int:
     return 0
 
 
-def meet(src: int, group: Any, options: dict[str, Any], name: str | None) -> Member:
+def meet(src: int, group: Any, options: dict[str, Any], name: str | None, nccl: bool) -> Member:
     if not _dist.is_available() or not _dist.is_initialized():
         raise ValueError("call torch.distributed.init_process_group first, or use cump.Broadcast on one node")
     group = _dist.group.WORLD if group is None else group
@@ -120,7 +126,7 @@ def meet(src: int, group: Any, options: dict[str, Any], name: str | None) -> Mem
     meeting = _Meeting(group)
     rank, pace = meeting.rank, Pace.within(meeting.timeout)
 
-    cards = meeting.step("cards", lambda: _introduce(src, meeting.ranks, options, name))
+    cards = meeting.step("cards", lambda: _introduce(src, meeting.ranks, options, name, nccl))
     _check_agreement(cards)
     src = operator.index(src)
     leaders = {cards[src].domain: src}  # The rank that relays for each node. src's comes first.
@@ -146,10 +152,7 @@ def meet(src: int, group: Any, options: dict[str, Any], name: str | None) -> Mem
             shared.append(pickle.loads(pickled))
         elif len(leaders) > 1:
             place = list(leaders).index(domain)
-            has_nccl = "nccl" in _dist.get_backend_config(group)
-            link = Link(
-                meeting.store, place, len(leaders), pace, _choose_gpu(options["device"], group), has_nccl
-            )
+            link = Link(meeting.store, place, len(leaders), pace, _choose_gpu(options["device"], group), nccl)
             relays.append((Sender if place == SOURCE else Receiver)(shared[0][0], link, rank))
 
     nodes = meeting.step("nodes", make_node)

@@ -2,14 +2,17 @@
 
 The relays move in lockstep rounds. In each, src's may offer a message, the others say whether they have room,
 and any may quit, giving its reason. A message crosses as a header and one flat buffer for each device.
+A CUDA buffer crosses as a copy on the host, unless the link uses NCCL.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import queue
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +20,7 @@ import torch
 import cump
 from cump import _core
 from cump._frameworks import torch_storage
+from cump.distributed import _staging
 from cump.distributed._link import Link, Round
 from cump.distributed._node import Node
 from cump.distributed._sealing import Sealed, keep_sealed_on_this_thread, seal
@@ -36,33 +40,55 @@ def _flatten(message: Sealed, link: Link) -> tuple[bytes, list[torch.Tensor]]:
     by_block = defaultdict(list)
     for span in message.spans:
         by_block[span.device, span.id].append(span)
-    if any(device != _core.HOST for device, _ in by_block):
-        link.start_cuda()
     buffers: list[torch.Tensor] = []
+    sizes = []
     starts = {}
     for key, spans in by_block.items():
         start = min(span.pointer for span in spans)
         nbytes = max(span.pointer + max(span.nbytes, 1) for span in spans) - start
         block = _core.locate(start, nbytes)
         assert block is not None
+        sizes.append((block.device != _core.HOST, nbytes))
+        if block.device != _core.HOST and link.uses_nccl:
+            link.start_cuda()
+        elif block.device != _core.HOST:
+            block = _staging.copy_to(_core.HOST, block)
         starts[key] = len(buffers), start
         buffers.append(torch_storage.view(torch_storage.from_span(block), torch.uint8, 0, (nbytes,), (1,)))
     places = []
     for span in message.spans:
         index, start = starts[span.device, span.id]
         places.append((index, span.pointer - start, span.nbytes))
-    sizes = [(buffer.is_cuda, len(buffer)) for buffer in buffers]
     return pickle.dumps(_Header(message.pickled, message.movable, sizes, places)), buffers
 
 
-def _unflatten(header: _Header, buffers: list[torch.Tensor]) -> Sealed:
+def _land(buffer: torch.Tensor, is_cuda: bool, gpu: int) -> _core.Span:
+    """A buffer that has crossed, on the kind of device that it came from."""
+    span = torch_storage.snapshot(buffer, buffer.data_ptr(), len(buffer), buffer.get_device())
+    if is_cuda and not buffer.is_cuda:
+        span = _staging.copy_to(gpu, span)
+        span.stream = _staging.stream_of(gpu)
+    return span
+
+
+def _unflatten(header: _Header, buffers: list[torch.Tensor], gpu: int) -> Sealed:
+    blocks = [
+        _land(buffer, is_cuda, gpu) for buffer, (is_cuda, _) in zip(buffers, header.buffers, strict=True)
+    ]
     spans = []
     for (index, offset, nbytes), is_movable in zip(header.places, header.movable, strict=True):
-        buffer = buffers[index]
-        span = torch_storage.snapshot(buffer, buffer.data_ptr() + offset, nbytes, buffer.get_device())
+        block = blocks[index]
+        span = _core.Span(block, block.pointer + offset, nbytes, block.device, block.stream)
         span.movable = is_movable
         spans.append(span)
     return Sealed(header.pickled, spans, header.movable)
+
+
+def _sees_a_gpu() -> bool:
+    try:
+        return bool(_core.driver_info()["gpus"])
+    except cump.DeviceError:
+        return False
 
 
 class Relay:
@@ -169,14 +195,15 @@ class Sender(Relay):
 class Receiver(Relay):
     def __init__(self, node: Node, link: Link, rank: int) -> None:
         super().__init__(node, link, rank)
-        self._backlog: deque[Sealed] = deque()
+        # Each is unflattened when its turn comes, so that one whose upload fails counts as undelivered.
+        self._backlog: deque[Callable[[], Sealed]] = deque()
 
     def _deliver(self) -> None:
         """Hand the backlog to this node's subscriptions, waiting at most a tick for room."""
         try:
             timeout = self.link.pace.tick
             while self._backlog:
-                self.node.channel.put(self._backlog[0], timeout=timeout)
+                self.node.channel.put(self._backlog[0](), timeout=timeout)
                 self._backlog.popleft()
                 timeout, self.is_held_up = 0, False
         except queue.Full:
@@ -185,10 +212,10 @@ class Receiver(Relay):
             self.node.fail(self._blame(error))
 
     def _allocate(self, is_cuda: bool, nbytes: int) -> torch.Tensor:
-        if not is_cuda:  # The arena's pages are already mapped, unlike malloc's.
-            return torch_storage.empty((nbytes,), torch.uint8, _core.HOST)
-        if not torch.cuda.is_available():
+        if is_cuda and not _sees_a_gpu():
             raise cump.DeviceError("it has CUDA tensors, and this rank sees no GPU; give device='cpu'")
+        if not (is_cuda and self.link.uses_nccl):  # The arena's pages are already mapped, unlike malloc's.
+            return torch_storage.empty((nbytes,), torch.uint8, _core.HOST)
         self.link.start_cuda()
         return torch.empty(nbytes, dtype=torch.uint8, device=f"cuda:{self.link.gpu}")
 
@@ -204,7 +231,7 @@ class Receiver(Relay):
         if agreed.quitter is None and buffers is not None:
             for buffer in buffers:
                 self.link.share(buffer)
-            self._backlog.append(_unflatten(header, buffers))
+            self._backlog.append(functools.cache(lambda: _unflatten(header, buffers, self.link.gpu)))
         return agreed
 
     def _carry(self) -> str:

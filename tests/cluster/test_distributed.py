@@ -332,11 +332,14 @@ def give_bad_options(rank):
         ({"overflow": "wait"}, "overflow must be"),
         ({"src": int(rank)}, "rank 0 gave src=0 and rank 1 gave 1"),
         ({"maxsize": 1 + rank}, "rank 0 gave maxsize=1 and rank 1 gave 2"),
+        ({"nccl": rank == 1}, "rank 0 gave nccl=False and rank 1 gave True"),
     ]:
         with pytest.raises(ValueError, match=complaint):
             Broadcast(**options)
     with pytest.raises(TypeError, match="group must be"):
         Broadcast(0, 4)
+    with pytest.raises(TypeError, match="nccl must be True or False"):
+        Broadcast(nccl="auto")
     with pytest.raises(ValueError if rank else cump.DomainError, match="unknown device 'tpu'"):
         Broadcast(device="tpu" if rank else "cpu")
     subscribed()[0].close()
@@ -344,6 +347,18 @@ def give_bad_options(rank):
 
 def test_bad_or_differing_options_raise_on_every_rank(job):
     job(give_bad_options, nodes="ab")
+
+
+def ask_for_nccl_where_one_rank_lacks_it(rank):
+    import torch.distributed as dist
+
+    dist.is_nccl_available = lambda: rank == 0
+    with pytest.raises(ValueError, match="with NCCL, and rank 1's has none"):
+        Broadcast(nccl=True)
+
+
+def test_nccl_is_refused_on_every_rank_unless_all_have_it(job):
+    job(ask_for_nccl_where_one_rank_lacks_it, nodes="ab")
 
 
 def test_a_broadcast_needs_a_process_group(torch):
@@ -418,17 +433,63 @@ def test_device_moves_tensors_and_not_numpy_arrays_on_every_node(job):
     job(send_to_the_gpu, nodes="ab")
 
 
+def relay_during_a_capture(rank):
+    import torch
+
+    message = [patterned((MIB,), torch.float32, "cuda"), torch.arange(5), torch.arange(7, device="cuda")]
+    counter = torch.zeros(1, device="cuda").add_(1)
+    broadcast, subscription = subscribed()
+    graph = torch.cuda.CUDAGraph()
+    if rank == 0:
+        rank.hear("capturing")
+        broadcast.put(message)
+    else:
+        with torch.cuda.graph(graph):
+            counter.add_(1)
+            rank.tell("capturing")
+            wait_until(subscription.qsize, "the relay to deliver")
+        graph.replay()
+        assert value_of(counter) == 2
+    assert_same(subscription.get(), message)
+    broadcast.close()
+
+
+@pytest.mark.gpu
+def test_a_relay_breaks_no_graph_capture(job):
+    job(relay_during_a_capture, nodes="ab")
+
+
+def relay_in_an_nccl_job(rank):
+    import torch.distributed as dist
+
+    # NCCL refuses two ranks on one GPU, so a relay that used it there would fail.
+    broadcast = Broadcast()
+    subscription = broadcast.subscribe()
+    rank.gather("subscribed", range(2))
+    with broadcast:
+        if rank == 0:
+            broadcast.put(filled(4, "cuda"))
+        received = subscription.get()
+    assert (value_of(received), device_of(received)) == (4, "cuda")
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_the_relays_of_an_nccl_job_do_not_use_nccl(job):
+    job(relay_in_an_nccl_job, nodes="ab", backend="nccl")
+
+
 def use_nccl_alone(rank):
     import torch
 
     from cump.distributed._link import Link, Pace
 
     torch.cuda.set_device(0)
-    with Broadcast() as broadcast, broadcast.subscribe() as subscription:
+    with Broadcast(nccl=True) as broadcast, broadcast.subscribe() as subscription:
         broadcast.put(filled(4, "cuda"))
         received = subscription.get()
     # NCCL refuses two ranks on one GPU, so a relay's calls to it are made here for a link of one node.
-    link = Link(rank.store, 0, 1, Pace(0.2, PATIENCE), gpu=0, has_nccl=True)
+    link = Link(rank.store, 0, 1, Pace(0.2, PATIENCE), gpu=0, uses_nccl=True)
     link.start_cuda()
     link.share(received.view(torch.uint8))
     assert link._nccl is not None

@@ -66,7 +66,7 @@ def _on(device):
 
 
 def enable_peer_access(device, peer):
-    """Let work on one device reach the other's memory directly, as frameworks do before a copy between them."""
+    """Let one device reach the other's memory directly, as frameworks do before a copy between them."""
     with _on(peer) as driver:
         context = driver.sim_current()
     with _on(device) as driver:
