@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import sys
 import threading
 import time
 import weakref
@@ -17,6 +16,7 @@ import numpy as np
 
 import cump
 from cump import _core, _memory
+from cump._workers import uncaught
 from cump.distributed._link import Pace
 from cump.distributed._node import Node
 from cump.distributed._relay import Relay
@@ -150,9 +150,10 @@ def is_open(name: str) -> bool:
 
 def _leave_all() -> None:
     """A thread that is still inside a collective when the interpreter ends would abort the process."""
+    error = uncaught.exception()
     for member in list(_members):
         if member.pid == os.getpid():
-            member.leave(getattr(sys, "last_value", None) or SystemExit())
+            member.leave(SystemExit() if error is None else error)
 
 
 def _leave_at_exit() -> None:
