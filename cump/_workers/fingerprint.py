@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import marshal
@@ -68,10 +69,17 @@ class _ContentPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _Part, (_serial(obj),)
         # Two shared buffers differ even when their contents are equal.
         if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
-            return _Part, (_serial(obj), obj.requires_grad, str(obj.device), *_tensor_contents(torch, obj))
+            contents = _tensor_place(obj) if cump.is_shared(obj) else _tensor_contents(torch, obj)
+            return _Part, (_serial(obj), obj.requires_grad, str(obj.device), *contents)
         if (numpy := sys.modules.get("numpy")) and isinstance(obj, numpy.ndarray) and cump.is_shared(obj):
             return _Part, (_serial(obj),)
         return NotImplemented
+
+
+def _tensor_place(tensor: Any) -> tuple[object, ...]:
+    """A worker sees writes to a shared tensor by itself, but not a move to other memory or a new shape."""
+    layout = f"{tensor.dtype}{tensor.shape}{tensor.stride()}"
+    return layout, _serial(tensor.untyped_storage()), tensor.data_ptr()
 
 
 def _tensor_contents(torch: Any, tensor: Any) -> tuple[str, bytes]:
@@ -79,13 +87,13 @@ def _tensor_contents(torch: Any, tensor: Any) -> tuple[str, bytes]:
     return f"{tensor.dtype}{tensor.shape}", hashlib.blake2b(flat.view(torch.uint8).numpy()).digest()
 
 
-_serials: dict[int, int] = {}
+_serials: dict[int, tuple[int, weakref.ref[object]]] = {}
 _counter = itertools.count()
 
 
 def _serial(obj: object) -> int:
     """Like id(), but never given to a second object."""
-    if id(obj) not in _serials:
-        weakref.finalize(obj, _serials.pop, id(obj), None).atexit = False
-        _serials[id(obj)] = next(_counter)
-    return _serials[id(obj)]
+    if (key := id(obj)) not in _serials:
+        # weakref.finalize would register its atexit handler now, and so reorder the program's own.
+        _serials[key] = (next(_counter), weakref.ref(obj, functools.partial(_serials.pop, key)))
+    return _serials[key][0]

@@ -17,6 +17,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
+from cump._workers import teardown
 from cump._workers.script import Script, guarded_script
 
 MAIN_NAMES = ("__main__", "__mp_main__")
@@ -74,10 +75,12 @@ def _forget_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_lock)
+teardown.register(_by_token.clear)
+teardown.register(_by_identity.clear)
 
 
 def of(values: dict[str, Any]) -> Namespace:
-    """The namespace of a dictionary of globals, which from now on lives as long as the process."""
+    """The namespace of a dictionary of globals, which from now on lives until the interpreter exits."""
     if namespace := _by_identity.get(id(values)):
         return namespace
     with _creating:

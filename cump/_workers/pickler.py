@@ -6,13 +6,15 @@ closure, a local class, and whatever a notebook, a REPL or an unguarded script d
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import os
 import pickle
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -20,17 +22,38 @@ import cloudpickle
 
 from cump import _frameworks
 from cump._pickling import MessagePickling
-from cump._workers import functions, namespaces
+from cump._workers import functions, namespaces, teardown
 from cump._workers.fingerprint import IMMUTABLE, fingerprint
 from cump._workers.namespaces import MAIN_NAMES, Namespace
 
 _CachedFunction = type(functools.cache(len))
 
-# Classes sent to workers by value. They are kept, as an instance may come back at any time.
-_sent_classes: dict[bytes, type] = {}
+# Classes sent to workers by value. Whoever sends one keeps it for as long as an instance may come back.
+_sent_classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+# By thread, those that their sender has yet to take with `claim_classes`.
+_unclaimed: dict[int, set[type]] = {}
+teardown.register(_unclaimed.clear)
 _class_tokens: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 # Classes received from the parent, with the fingerprint of the attributes that came with them last.
 _received_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+
+
+def claim_classes() -> set[type] | None:
+    """The classes that this thread has pickled by value since its last call, for the caller to keep."""
+    return _unclaimed.pop(threading.get_ident(), None)
+
+
+@contextlib.contextmanager
+def claiming_classes() -> Iterator[set[type]]:
+    """Gives a set that receives the classes that this thread pickles by value inside the block."""
+    earlier = claim_classes()
+    classes = _unclaimed[threading.get_ident()] = set()
+    try:
+        yield classes
+    finally:
+        claim_classes()
+        if earlier is not None:
+            _unclaimed[threading.get_ident()] = earlier
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -123,6 +146,7 @@ class ToWorker(_CodePickler):
         make, arguments, state, _, _, fill = reduced
         token = _class_tokens.setdefault(cls, os.urandom(12))
         _sent_classes[token] = cls
+        _unclaimed.setdefault(threading.get_ident(), set()).add(cls)
         main = namespaces.main()
         home = (main, fingerprint(cls)) if main.values.get(cls.__qualname__) is cls else None
         whole_state = (fill, self._as_snapshot(state), fingerprint(state), home)
@@ -147,7 +171,7 @@ class ToParent(_CodePickler):
 
     def _reduce_class(self, cls: type) -> Any:
         if cls in _received_classes:
-            return _sent_class, (_class_tokens[cls],)
+            return _sent_class, (_class_tokens[cls], cls.__qualname__)
         return super()._reduce_class(cls)
 
 
@@ -209,5 +233,10 @@ def _fill_class(cls: type, whole_state: tuple[Any, ...]) -> None:
         namespace.merge(cls.__qualname__, cls, class_digest)
 
 
-def _sent_class(token: bytes) -> type:
-    return _sent_classes[token]
+def _sent_class(token: bytes, name: str) -> type:
+    if (cls := _sent_classes.get(token)) is None:
+        raise pickle.UnpicklingError(
+            f"a worker returned the class {name}, or an instance of it, that it had kept from an earlier "
+            "task. The class no longer exists in this process: keep a reference to it"
+        )
+    return cls

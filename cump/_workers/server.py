@@ -21,7 +21,8 @@ from typing import NoReturn
 
 from cump import _core
 from cump._errors import DeviceError
-from cump._workers import child, gpu, interpreter, lifeline, openmp, remote
+from cump._workers import child, gpu, interpreter, lifeline, openmp, remote, teardown
+from cump._workers.descriptor import Descriptor
 from cump._workers.preload import FDS_PER_PACKET
 
 
@@ -37,13 +38,19 @@ def main(fds: list[int]) -> NoReturn:
     modules = interpreter.read_launch_file(launch_file)
     os.close(launch_file)
 
-    server = _Server(socket_fd)
+    connection = Descriptor(socket_fd)
+    failure = None
     try:
         _preload(modules)
     except BaseException as error:
-        server.reply(remote.pack(error))
+        failure = remote.pack(error)
+    if not connection.is_ours():
+        print(f"can't preload {', '.join(modules)}: the import closes cump's descriptors", file=sys.stderr)
         os._exit(1)
-    server.reply(None)
+    server = _Server(socket_fd)
+    server.reply(failure)
+    if failure:
+        os._exit(1)
     worker_fds, server_fd = server.serve()
     _reseed()
     child.main(worker_fds, server_fd)
@@ -149,6 +156,7 @@ def _preload(modules: tuple[str, ...]) -> None:
     util._flush_std_streams()  # type: ignore[attr-defined]
     # A worker's collections would otherwise write to, and so copy, every page of the preloaded objects.
     gc.freeze()
+    teardown.register(gc.unfreeze)  # Or what a worker stores in these modules would never be finalized.
 
 
 def _reseed() -> None:

@@ -1,0 +1,61 @@
+"""Letting go of the program's objects as the interpreter shuts down.
+
+After the atexit handlers, Python empties sys.modules and collects garbage. That finalizes the program's
+globals while every module still works. Only then does it wipe the modules that are still alive, and a
+finalizer that runs this late finds the functions that it needs gone.
+
+cump's modules are always still alive, since fork hooks and the C extension refer to them, and so is every
+module that they import. So whatever leads from them to the program's objects is cut before that collection.
+"""
+
+from __future__ import annotations
+
+import sys
+import typing
+import weakref
+from collections.abc import Callable
+from multiprocessing import process, reduction
+from types import ModuleType
+from typing import Any
+
+from cump import _frameworks
+
+_releases: list[Callable[[], object]] = []
+
+
+def register(release: Callable[[], object]) -> None:
+    """Call `release` as sys.modules is emptied. It can't import anything."""
+    _releases.append(release)
+
+
+def _release_all(_: object) -> None:
+    if sys.is_finalizing():
+        for release in _releases:
+            release()
+
+
+def _release_process_object() -> None:
+    """A child's process object holds its target and arguments, and may be of the program's own class."""
+    module: Any = process
+    bare = object.__new__(process.BaseProcess)
+    known = ("_name", "_identity", "_config", "_parent_pid", "_popen", "_closed")
+    vars(bare).update({name: getattr(module._current_process, name, None) for name in known})
+    module._current_process = bare
+
+
+def _release_reducers() -> None:
+    reducers = vars(reduction.ForkingPickler)["_extra_reducers"]
+    for kind, reducer in list(reducers.items()):
+        if {kind.__module__, getattr(reducer, "__module__", None)} & {"__main__", "__mp_main__"}:
+            del reducers[kind]
+
+
+register(_release_process_object)
+register(_release_reducers)
+register(_frameworks._find_adapter.cache_clear)
+_releases += vars(typing)["_cleanups"]  # Its caches hold each class in an annotation such as Optional[Model].
+
+# Only sys.modules refers to this module, so it dies as that is emptied.
+_MARKER = f"{__name__}_marker"
+sys.modules[_MARKER] = ModuleType(_MARKER)
+_watch = weakref.ref(sys.modules[_MARKER], _release_all)
