@@ -22,8 +22,9 @@ tree.end(processes, grace=)
     way by a multiprocessing.util.Finalize of priority 0, so a supervisor's own needs a higher one.
 pickler.TaskPickler, pickler.ReplyPickler
     For `Queue._put(obj, pickler=...)`: the first from parent to worker, the second from worker to parent.
+    After a put, keep `pickler.claim_classes()` until the reply has been read: it may name those classes.
 remote.pack(exception) -> PackedError, and its `unpack()`
-    Neither raises, and a PackedError holds only strings and bytes.
+    Neither raises, and a PackedError can be sent in a message or pickled once.
 gpu.poison(wait=) -> str | None
     In a worker: the name of the error that has made its CUDA context unusable.
 output.drain()

@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import faulthandler
+import fcntl
 import io
 import os
 import pickle
+import resource
 import signal
 import sys
 import threading
 import traceback
-from multiprocessing import process, resource_tracker, spawn, util
+from multiprocessing import process, spawn, util
 from typing import Any, NoReturn
 
 from cump import _core, _devices, _lifecycle
-from cump._workers import death, gpu, interpreter, lifeline, namespaces, tree
+from cump._workers import death, gpu, interpreter, lifeline, namespaces, tracker, tree
+from cump._workers.descriptor import Descriptor
 from cump._workers.info import WorkerInfo, set_worker_info
 from cump._workers.script import Script
 
@@ -43,6 +46,7 @@ class Instructions:
 
 
 _fds: list[int] = []
+_HIGH_NUMBER = 1 << 14  # The kernel's table of descriptors, which each fork copies, grows to hold it.
 
 
 class InheritedFd:
@@ -69,10 +73,25 @@ def _exit_soon(exitcode: int) -> None:
         timer.start()
 
 
+def _out_of_the_way(report: Descriptor) -> Descriptor:
+    """Move a descriptor to a number that the program's files won't get, even if it closes this one.
+
+    faulthandler writes to its number during a crash, when nothing can check it. The kernel gives out the
+    lowest free number, so this takes a very high one.
+    """
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        moved = fcntl.fcntl(report.number, fcntl.F_DUPFD_CLOEXEC, min(limit, _HIGH_NUMBER) - 1)
+    except OSError:  # That number is taken.
+        return report
+    report.close()
+    return Descriptor(moved)
+
+
 class _Worker:
     def __init__(self, instructions: Instructions) -> None:
         self._told = instructions
-        self._report_fd = _fds[0]
+        self._report = Descriptor(_fds[0])
         self._failed = False
 
     def live(self, server_fd: int | None) -> int:
@@ -106,16 +125,17 @@ class _Worker:
             os.set_inheritable(fd, False)
         if told.sentinel_fd is not None:
             lifeline.hold(_fds[told.sentinel_fd])
-        resource_tracker._resource_tracker._fd = _fds[told.tracker_fd]  # type: ignore[attr-defined]
+        tracker.adopt(_fds[told.tracker_fd])
         for standard, position in enumerate(told.stream_fds, start=1):
             os.dup2(_fds[position], standard)
             os.close(_fds[position])
         if told.line_buffered and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
         if told.supervised:
-            faulthandler.enable(self._report_fd)
+            self._report = _out_of_the_way(self._report)
+            faulthandler.enable(self._report.number)
         else:
-            os.close(self._report_fd)
+            self._report.close()
             if not told.like_stdlib:
                 faulthandler.enable(2)
 
@@ -163,8 +183,8 @@ class _Worker:
         return exitcode
 
     def _show(self, error: BaseException) -> None:
-        if self._told.supervised:
-            death.report_error(self._report_fd, error)
+        if self._told.supervised and self._report.is_ours():
+            death.report_error(self._report.number, error)
         elif isinstance(error, SystemExit):
             print(error.code, file=sys.stderr, flush=True)
         # Ctrl-C reaches the whole process group, and the parent's traceback is enough.

@@ -14,32 +14,42 @@ import sys
 import threading
 from multiprocessing.connection import wait
 
+from cump._workers.descriptor import Descriptor
+
 _READ_SIZE = 1 << 20  # More than a pipe holds, so that one read takes everything.
 
 
 class _Relay:
     def __init__(self) -> None:
         pipes = {"stdout": os.pipe(), "stderr": os.pipe()}
-        self.write_ends = (pipes["stdout"][1], pipes["stderr"][1])
+        self.write_ends = (Descriptor(pipes["stdout"][1]), Descriptor(pipes["stderr"][1]))
         decoder = codecs.getincrementaldecoder("utf-8")
-        self._sources = {fd: (name, decoder("replace")) for name, (fd, _) in pipes.items()}
+        self._sources = {Descriptor(fd): (name, decoder("replace")) for name, (fd, _) in pipes.items()}
         self._copying = threading.RLock()
-        for fd in self._sources:
-            os.set_blocking(fd, False)
+        for source in self._sources:
+            os.set_blocking(source.number, False)
         # ipykernel 6 sends the output of a threading.Thread to the cell that started it, for good.
         _thread.start_new_thread(self._run, ())
 
+    def is_whole(self) -> bool:
+        ends = [*self._sources, *self.write_ends]
+        return len(ends) == 4 and all(end.is_ours() for end in ends)
+
     def _run(self) -> None:
-        while wait(list(self._sources)):
+        while sources := list(self._sources):
+            wait([source.number for source in sources])
             self.drain()
 
     def drain(self) -> None:
         with self._copying:
-            for fd, (name, decoder) in self._sources.items():
+            for source, (name, decoder) in list(self._sources.items()):
                 # The pipe may be empty, and the stream closed or None.
                 with contextlib.suppress(OSError, ValueError, AttributeError):
-                    text = decoder.decode(os.read(fd, _READ_SIZE))
-                    getattr(sys, name).write(text)
+                    if source.is_ours() and (data := os.read(source.number, _READ_SIZE)):
+                        getattr(sys, name).write(decoder.decode(data))
+                    else:
+                        self._sources.pop(source, None)
+                        source.close()
 
 
 _relay: _Relay | None = None
@@ -61,8 +71,12 @@ def notebook_streams() -> tuple[int, int] | None:
     if not ipython or not hasattr(ipython.get_ipython(), "kernel"):
         return None
     with _starting:
+        if _relay and not _relay.is_whole():
+            for end in _relay.write_ends:  # Its thread ends with the last worker that prints to it.
+                end.close()
+            _relay = None
         _relay = _relay or _Relay()
-    return _relay.write_ends
+        return _relay.write_ends[0].number, _relay.write_ends[1].number
 
 
 def drain() -> None:

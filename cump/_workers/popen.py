@@ -6,22 +6,29 @@ These classes fill the role that multiprocessing.process.BaseProcess gives to it
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import sys
 import threading
-from multiprocessing import context, get_start_method, process, resource_tracker, spawn, util
+import time
+from multiprocessing import context, get_start_method, process, spawn, util
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import cump
 from cump import _core, _lifecycle
-from cump._workers import child, interpreter, lifeline, namespaces, output, preload
+from cump._workers import child, interpreter, lifeline, namespaces, output, pickler, preload, tracker
+from cump._workers.death import Death
+from cump._workers.descriptor import Descriptor
 from cump._workers.settings import HOST
 
 if TYPE_CHECKING:
     from cump._workers.process import Process
+
+_RECHECK = 1.0  # Seconds after which a waiting thread looks whether another has closed the sentinel.
+_UNKNOWN_STATUS = 255
 
 
 class Popen:
@@ -31,7 +38,7 @@ class Popen:
     DupFd = child.InheritedFd
 
     pid: int
-    sentinel: int
+    _sentinel: Descriptor
 
     def __init__(self, worker: Process) -> None:
         spawn._check_not_importing_main()  # type: ignore[attr-defined]
@@ -40,18 +47,34 @@ class Popen:
         self._parent_pid = os.getpid()
         self._reaping = threading.RLock()
         self._passed = [-1]  # The launch file comes first.
-        self._owned: list[int] = []
+        self._owned: list[Descriptor] = []
+        self._report: tuple[Descriptor, int] | None = None  # The launch file, and where its report starts.
+        self._death: Death | None = None
+        self._started: bytes | None = None
+        self._is_closed = self._lost_sentinel = False
         self._finalizer = util.Finalize(self, _close_all, (self._owned,))
         pid = None
         try:
             with contextlib.ExitStack() as temporary:
                 self._start(worker, temporary)
                 pid = self.pid
+            with contextlib.suppress(OSError):
+                self._started = lifeline.start_time(pid)
         except BaseException:
             self.close()
             raise
         finally:
             _lifecycle.launched(self, pid)
+
+    @property
+    def sentinel(self) -> int:
+        """If the program has closed the sentinel, this is a new one."""
+        if os.getpid() == self._parent_pid:
+            with self._reaping:
+                if not self._is_closed and not self._sentinel.is_ours():
+                    self._lost_sentinel = True
+                    self._sentinel = self._own(lifeline.open_polled(self.pid, self._started))
+        return self._sentinel.number
 
     def duplicate_for_child(self, fd: int) -> int:
         self._passed.append(fd)
@@ -62,10 +85,12 @@ class Popen:
             with self._reaping:
                 if self.returncode is None:
                     self.returncode = self._reap()
+                    if self.returncode is not None and self._report:
+                        self.death()  # Reading the report redeems the tickets in it.
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
-        if self.returncode is None and wait([self.sentinel], timeout):
+        if self.returncode is None and self._has_ended(timeout):
             self._await_status()
         output.drain()
         return self.poll()
@@ -82,12 +107,34 @@ class Popen:
         self._send_signal(signal.SIGINT)
 
     def close(self) -> None:
+        self._is_closed = True
         self._finalizer()
 
-    def report(self) -> bytes:
-        """What a supervised worker has written after its instructions."""
-        fd, start = self._report
-        return os.pread(fd, os.fstat(fd).st_size - start, start)
+    def death(self) -> Death:
+        """How the worker ended, with what a supervised one has written after its instructions."""
+        with self._reaping:
+            assert self.returncode is not None
+            if self._death is None:
+                report = b""
+                if self._report and self._report[0].is_ours():
+                    fd, start = self._report[0].number, self._report[1]
+                    report = os.pread(fd, os.fstat(fd).st_size - start, start)
+                self._death = Death.from_report(self.returncode, report)
+            return self._death
+
+    def _has_ended(self, timeout: float | None) -> bool:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while self.returncode is None:
+            number, sentinel = self.sentinel, self._sentinel
+            if wait([number], min(deadline - time.monotonic(), _RECHECK)) and sentinel.is_ours():
+                break
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def _own(self, fd: int) -> Descriptor:
+        self._owned.append(owned := Descriptor(fd))
+        return owned
 
     def _start(self, worker: Process, temporary: contextlib.ExitStack) -> None:
         settings = worker._cump_settings
@@ -106,15 +153,14 @@ class Popen:
             like_stdlib=worker._like_stdlib,
             supervised=worker._supervised,
             parent_fd=self.duplicate_for_child(parent_fd),
-            tracker_fd=self.duplicate_for_child(resource_tracker.getfd()),  # type: ignore[arg-type]
+            tracker_fd=self.duplicate_for_child(tracker.descriptor()),
             stream_fds=tuple(map(self.duplicate_for_child, notebook or self._streams())),
             line_buffered=bool(notebook),
             sentinel_fd=self._prepare_sentinel(temporary),
         )
         launch_file = self._passed[0] = interpreter.write_launch_file(instructions)
         if worker._supervised:
-            self._owned.append(launch_file)
-            self._report = (launch_file, os.fstat(launch_file).st_size)
+            self._report = (self._own(launch_file), os.fstat(launch_file).st_size)
         else:
             temporary.callback(os.close, launch_file)
         self._launch(worker)
@@ -128,8 +174,9 @@ class Popen:
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             # The arguments go first, so that one which is also a global of the target is still shared.
-            pickler = worker._host_pickler if is_on_host else worker._pickler
-            box._put((worker._args, worker._kwargs, worker), pickler=pickler)
+            kind = worker._host_pickler if is_on_host else worker._pickler
+            with pickler.claiming_classes() as self._classes:
+                box._put((worker._args, worker._kwargs, worker), pickler=kind)
             return bytes(ForkingPickler.dumps(box))
         finally:
             context.set_spawning_popen(outer)
@@ -148,8 +195,8 @@ class Popen:
         return self.duplicate_for_child(self._open_sentinel_pipe(temporary))
 
     def _open_sentinel_pipe(self, temporary: contextlib.ExitStack) -> int:
-        self.sentinel, write_end = os.pipe()
-        self._owned.append(self.sentinel)
+        read_end, write_end = os.pipe()
+        self._sentinel = self._own(read_end)
         temporary.callback(os.close, write_end)
         return write_end
 
@@ -157,12 +204,11 @@ class Popen:
         self.pid = interpreter.start("child", self._passed, worker._cump_settings.environment())
         if lifeline.has_pidfd():
             try:
-                self.sentinel = _core.open_pidfd(self.pid)
+                self._sentinel = self._own(_core.open_pidfd(self.pid))
             except BaseException:
                 os.kill(self.pid, signal.SIGKILL)
                 os.waitpid(self.pid, 0)
                 raise
-            self._owned.append(self.sentinel)
 
     def _await_status(self) -> None:
         """A pipe closes a moment before its process can be reaped."""
@@ -173,7 +219,7 @@ class Popen:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:  # SIGCHLD is ignored, or other code has taken the status.
-            return 255
+            return _UNKNOWN_STATUS
         return os.waitstatus_to_exitcode(status) if pid else None
 
 
@@ -194,10 +240,12 @@ class ForkedPopen(Popen):
         pass
 
     def _reap(self) -> int | None:
-        if not wait([self.sentinel], 0):
+        if not self._has_ended(0):
             return None
+        if self._lost_sentinel:
+            return _UNKNOWN_STATUS
         # With no status, the server has died, and its workers kill themselves.
-        return int(os.read(self.sentinel, 16) or -signal.SIGKILL)
+        return int(os.read(self._sentinel.number, 16) or -signal.SIGKILL)
 
 
 def _preparation(worker: Process) -> dict[str, Any]:
@@ -217,6 +265,6 @@ def _preparation(worker: Process) -> dict[str, Any]:
     return data
 
 
-def _close_all(fds: list[int]) -> None:
-    while fds:
-        os.close(fds.pop())
+def _close_all(owned: list[Descriptor]) -> None:
+    while owned:
+        owned.pop().close()

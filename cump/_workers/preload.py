@@ -18,6 +18,7 @@ from typing import Any
 from cump._errors import WorkerDied
 from cump._workers import interpreter, lifeline, output
 from cump._workers.death import Death
+from cump._workers.descriptor import Descriptor
 from cump._workers.remote import PackedError
 
 FDS_PER_PACKET = 200  # The kernel takes 253 at most.
@@ -27,10 +28,10 @@ _KEPT_WARM = 4
 class _Server:
     def __init__(self, modules: tuple[str, ...], environment: list[bytes]) -> None:
         self._modules = modules
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(True)
+        ours, theirs = socket.socketpair()
+        ours.setblocking(True)
         with contextlib.ExitStack() as temporary, contextlib.ExitStack() as on_error:
-            on_error.enter_context(self._socket)
+            on_error.enter_context(ours)
             temporary.enter_context(theirs)
             fds = [interpreter.write_launch_file(modules)]
             temporary.callback(os.close, fds[0])
@@ -39,7 +40,8 @@ class _Server:
             fds += [theirs.fileno(), *(output.notebook_streams() or ())]
             self.pid = interpreter.start("server", fds, environment)
             on_error.pop_all()
-        self._replies = Connection(os.dup(self._socket.fileno()), writable=False)
+        # A socket object would close its number when collected, whoever has that number by then.
+        self.socket = Descriptor(ours.detach())
 
     def wait_until_warm(self) -> None:
         try:
@@ -51,13 +53,16 @@ class _Server:
             raise error from None
 
     def fork(self, fds: list[int]) -> int:
-        for start in range(0, len(fds), FDS_PER_PACKET):
-            more = start + FDS_PER_PACKET < len(fds)
-            socket.send_fds(self._socket, [bytes([more])], fds[start : start + FDS_PER_PACKET])
+        with socket.socket(fileno=os.dup(self.socket.number)) as requests:
+            requests.setblocking(True)
+            for start in range(0, len(fds), FDS_PER_PACKET):
+                more = start + FDS_PER_PACKET < len(fds)
+                socket.send_fds(requests, [bytes([more])], fds[start : start + FDS_PER_PACKET])
         return int(self._reply())
 
     def _reply(self) -> Any:
-        reply = pickle.loads(self._replies.recv_bytes())
+        with Connection(os.dup(self.socket.number), writable=False) as replies:
+            reply = pickle.loads(replies.recv_bytes())
         if isinstance(reply, PackedError):
             raise reply.unpack()
         return reply
@@ -70,8 +75,7 @@ class _Server:
 
     def disconnect(self) -> None:
         """The server exits once its last worker has."""
-        self._socket.close()
-        self._replies.close()
+        self.socket.close()
 
     def kill(self) -> None:
         self.disconnect()
@@ -93,6 +97,9 @@ def fork(modules: tuple[str, ...], environment: list[bytes], fds: list[int]) -> 
         server = _servers.pop(key, None)
         if server and server.has_ended():
             server.disconnect()
+            server = None
+        elif server and not server.socket.is_ours():
+            _retire(server)
             server = None
         server = server or _warm_up(modules, environment)
         try:

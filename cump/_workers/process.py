@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import process, util
 from typing import Any, ClassVar
 
-from cump._workers import settings, tree
+from cump._workers import settings, tree, uncaught
 from cump._workers.death import Death
 from cump._workers.pickler import HostArgumentsPickler, TaskPickler
 from cump._workers.popen import ForkedPopen, Popen
@@ -70,6 +69,12 @@ class Process(process.BaseProcess):
         self._config["daemon"] = daemonic
 
     @property
+    def sentinel(self) -> int:
+        """A descriptor that becomes readable when the process ends."""
+        first = super().sentinel
+        return self._popen.sentinel if self._popen else first
+
+    @property
     def _dies_with_parent(self) -> bool:
         return self.daemon or not self._like_stdlib
 
@@ -105,8 +110,8 @@ class SupervisedProcess(Process):
     def death(self) -> Death:
         """Wait for the worker's end, and describe it."""
         self.join()
-        assert self._popen is not None and self.exitcode is not None
-        return Death.from_report(self.exitcode, self._popen.report())
+        assert self._popen is not None
+        return self._popen.death()
 
 
 _exit_hook: tuple[int, util.Finalize[Any]] | None = None
@@ -121,6 +126,6 @@ def _end_workers_at_exit() -> None:
 
 def _end_workers() -> None:
     """End the daemons, even one that ignores SIGTERM; and after an uncaught exception, every worker."""
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    crashed = uncaught.exception() is not None
     workers = [p for p in process.active_children() if isinstance(p, Process) and p._dies_with_parent]
     tree.end([worker for worker in workers if crashed or worker.daemon])

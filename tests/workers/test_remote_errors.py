@@ -8,8 +8,11 @@ import threading
 
 import pytest
 
-from cump._workers import remote
-from tests.workers.harness import death_of
+import cump
+from cump._workers import remote, settings
+from cump._workers.process import SupervisedProcess
+from tests.support.processes import PATIENCE
+from tests.workers.harness import death_of, exitcode_of
 
 
 class TwoArguments(Exception):
@@ -109,3 +112,38 @@ def test_a_class_that_the_parent_cannot_import_arrives_under_its_name_and_builti
     arrived = death_of(raise_from_a_private_module, str(tmp_path)).error.unpack()
     assert (type(arrived).__name__, str(arrived)) == ("Missing", "gone")
     assert isinstance(arrived, LookupError)
+
+
+def raise_with(*values):
+    error = HoldsALock()
+    error.values = values
+    raise error
+
+
+def assert_still_shared(error, queue, event, tensor):
+    error.values[0].put("through")
+    error.values[1].set()
+    error.values[2].fill_(7)
+    assert (queue.get(timeout=PATIENCE), event.is_set(), tensor.tolist()) == ("through", True, [7, 7])
+    assert cump.stats()["tickets"] == 0
+
+
+def test_queues_events_and_shared_tensors_in_a_tasks_exception_still_work(torch):
+    values = (cump.Queue(), cump.Event(), cump.empty(2, torch.int32).zero_())
+    broadcast = cump.Broadcast()
+    with cump.Pool(1) as pool:
+        error = pool.submit(raise_with, *values, broadcast.subscribe()).exception()
+    assert_still_shared(error, *values)
+    broadcast.put("news")
+    assert error.values[3].get(timeout=PATIENCE) == "news"
+
+
+def test_they_also_work_in_the_exception_that_ended_a_worker(torch):
+    values = (cump.Queue(), cump.Event(), cump.empty(2, torch.int32).zero_())
+    assert_still_shared(death_of(raise_with, *values).error.unpack(), *values)
+
+
+def test_an_exception_that_nobody_unpacks_leaves_no_ticket():
+    remote.pack(ValueError(cump.Queue()))
+    assert exitcode_of(SupervisedProcess(settings.Settings(), raise_with, (cump.Queue(),))) == 1
+    assert cump.stats()["tickets"] == 0
