@@ -51,6 +51,23 @@ Maybe = typing.Optional[Witness]
 ForkingPickler.register(Witness, lambda witness: (str, ()))
 main = lambda: run(Process(target=leave_things, args=('worker',)))
 """,
+    "pool left open": """
+def main():
+    global pool
+    Pool = cump.Pool if sys.argv[1] == "cump" else multiprocessing.get_context("spawn").Pool
+    pool = Pool(1, say, ("initializer",))
+    pool.apply_async(say, ("task",), callback=say).get()
+    pool.apply_async(run, (None,)).wait()
+""",
+    "queue left open": """
+class Note:
+    def read(self): pass
+def main():
+    global queue
+    queue = cump.Queue() if sys.argv[1] == "cump" else multiprocessing.SimpleQueue()
+    queue.put([Note(), run])
+    queue.get()
+""",
 }
 GUARD = "\nif __name__ == '__main__':\n    main()\n    leave_things('parent')\n"
 

@@ -48,6 +48,23 @@ def test_an_uncaught_error_of_a_module_that_is_run_ends_workers(tmp_path):
     assert (result.stdout, "ZeroDivisionError" in result.stderr) == ("", True)
 
 
+@pytest.mark.parametrize(("ending", "cause"), [(HANDLED["console"], "SystemExit"), ("{}[0]", "KeyError")])
+def test_a_rank_leaves_its_broadcast_with_only_an_uncaught_error_as_the_cause(ending, cause):
+    source = """
+import code, os
+from cump.distributed import _member
+
+class Member:
+    pid = os.getpid()
+    def leave(self, cause):
+        print(type(cause).__name__)
+
+_member._members.add(Member())
+_member._leave_at_exit()
+"""
+    assert set(run_script(source + ending, check=False).stdout.split()) == {cause}
+
+
 def test_an_error_at_the_prompt_lets_workers_finish():
     options = {"env": fresh_environment(), "capture_output": True, "text": True, "timeout": PATIENCE}
     result = subprocess.run([sys.executable, "-i"], input=START + "1 / 0\n", check=True, **options)
