@@ -1,12 +1,45 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, NoReturn, cast
+import functools
+import multiprocessing
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing import util
+from typing import Any, NoReturn
 
 from cump import _core
+from cump._compat import cpython
 from cump._endpoint import Reader, Writer, _Closed
 from cump._errors import DomainError
 from cump._pickling import Departing
+
+
+class _Offers(threading.local):
+    departures: list[Callable[[], None]] | None = None
+
+
+_offers = _Offers()
+
+
+@contextlib.contextmanager
+def offering_subscriptions() -> Iterator[None]:
+    """A subscription that is sent inside the block may go to several processes, and leaves at its end."""
+    outer, departures = _offers.departures, list[Callable[[], None]]()
+    _offers.departures = departures
+    try:
+        yield
+    finally:
+        _offers.departures = outer
+        for depart in departures:
+            depart()
+
+
+def _take_if_given(subscription: Subscription) -> None:
+    """A subscription that is a forked child's own argument ends with that child."""
+    given = cpython.arguments_of(multiprocessing.current_process())
+    if not subscription._closed and any(argument is subscription for argument in given):
+        subscription._become_reader()
 
 
 class Subscription(Reader, Departing):
@@ -19,6 +52,17 @@ class Subscription(Reader, Departing):
 
     def __init__(self, handle: _core.Handle) -> None:
         self._attach(handle)
+
+    def _attach(self, handle: _core.Handle) -> None:
+        super()._attach(handle)
+        util.register_after_fork(self, _take_if_given)
+
+    def __copy__(self) -> Subscription:
+        """There is one reader's place, however many objects refer to it."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Subscription:
+        return self
 
     def close(self) -> None:
         """Leave the broadcast, and release the messages not yet read."""
@@ -38,19 +82,22 @@ class Subscription(Reader, Departing):
             raise ValueError(
                 "this subscription is closed, or was sent to another process; subscribe() for each reader"
             )
-        self._handle.command(_core.HAND_OVER)
+        self._handle.command(_core.HAND_OVER if _offers.departures is None else _core.OFFER)
         return super().__reduce__()
 
-    def _depart(self) -> None:
-        self._handle = cast(_core.Handle, _Closed("this subscription was sent to another process, so it"))
+    def _departure(self) -> Callable[[], None]:
+        """It runs no Python code, so no signal's handler can make a put raise after it has sent."""
+        closed = _Closed("this subscription was sent to another process, so it")
+        depart = functools.partial(setattr, self, "_handle", closed)
+        return depart if _offers.departures is None else functools.partial(_offers.departures.append, depart)
 
     def _reduce_for(self, packer: _core.Packer) -> tuple[Any, ...]:
-        packer.when_sent(self._depart)
+        packer.when_sent(self._departure())
         return self._pack()
 
     def __reduce__(self) -> tuple[Any, ...]:
         reduced = self._pack()
-        self._depart()
+        self._departure()()
         return reduced
 
 

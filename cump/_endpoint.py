@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import operator
 import queue
 import time
 from collections.abc import Iterable, Iterator
-from multiprocessing import util
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
 from cump import _core, _devices, _domain, _handles
@@ -42,18 +40,14 @@ def _rebuild(kind: type[_E], handle: _core.Handle) -> _E:
 
 class Endpoint:
     _handle: _core.Handle
-    _LOCAL: ClassVar = ("_handle", "_target", "_deferred")  # Attributes that don't travel.
+    _LOCAL: ClassVar = ("_handle", "_target")  # Attributes that don't travel.
 
     def _attach(self, handle: _core.Handle) -> None:
         self._handle = _handles.intern(handle)
-        util.register_after_fork(self, _take_if_given)
 
     def _become_reader(self) -> None:
         """Look for a message. A child that was given the handle counts as a producer until it does."""
         self._handle.await_message(0, False)
-
-    def _take_after_fork(self) -> None:
-        self._become_reader()  # A subscription ends with the process that has looked at it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._handle.id  # noqa: B018 (raises if closed)
@@ -98,21 +92,10 @@ def _count(value: Any, what: str) -> int:
         raise TypeError(f"{what} must be an integer, not {value!r}") from None
 
 
-def _take_if_given(endpoint: Endpoint) -> None:
-    """A forked child is given a handle without any pickling."""
-    process = multiprocessing.current_process()
-    given = (*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values())
-    if not endpoint._closed and any(argument is endpoint for argument in given):
-        endpoint._take_after_fork()
-
-
 class Writer(Endpoint):
     _share: bool | None
     _place: _devices.Place | None = None
     _target: int | None = None  # `_place` as this process numbers it, once known.
-
-    def _take_after_fork(self) -> None:
-        self._handle.command(_core.PRESUME_PRODUCER)
 
     def _open(
         self,
@@ -157,15 +140,17 @@ class Writer(Endpoint):
         """Send `obj`. Its tensors, unless shared, are copied as the current stream will leave them."""
         if share is ...:
             share = self._share
-        device = self._place and self._device()
+        self._send(obj, (timeout if block else 0, share, self._place and self._device(), None))
+
+    def _send(self, obj: Any, how: tuple[Any, ...]) -> None:
         try:
-            self._handle.put(obj, timeout if block else 0, share, device)
+            self._handle[how] = obj  # Not a call, after which a signal's handler could still raise.
         except OutOfMemoryError:
-            retry_with_room(self._handle.put, obj, timeout if block else 0, share, device)
+            retry_with_room(self._handle.__setitem__, how, obj)
 
     def _put(self, obj: Any, *, pickler: type[MessagePickling]) -> None:
         # Not repeated when memory is out: pickling for a child hands over tickets and descriptors.
-        self._handle.put(obj, None, self._share, self._device(), pickler, 0, 0, None)
+        self._handle[None, self._share, self._device(), pickler] = obj
 
     def put_nowait(self, obj: Any) -> None:
         self.put(obj, False)
@@ -175,13 +160,15 @@ class Writer(Endpoint):
     ) -> None:
         """Put each as a message of its own, within one timeout. An error's `sent` says how many went."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        for sent, obj in enumerate(objs):
-            try:
+        sent = 0
+        try:
+            for obj in objs:
                 self.put(obj, block, None if deadline is None else deadline - time.monotonic(), share=share)
-            except Exception as error:
-                with contextlib.suppress(AttributeError):
-                    vars(error)["sent"] = sent
-                raise
+                sent += 1
+        except BaseException as error:
+            with contextlib.suppress(AttributeError):
+                vars(error)["sent"] = sent
+            raise
 
     async def aput(self, obj: Any, *, share: Any = ...) -> None:
         """As `put`, without blocking the event loop. If cancelled, it has sent nothing."""
@@ -201,20 +188,23 @@ class Writer(Endpoint):
 
 class Reader(Endpoint):
     _reports_deaths: ClassVar[bool] = True
-    _deferred: Exception | None = None  # What get_many met after it had messages to return.
 
     def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
         """Take the next message. Its tensors are complete, and can be used on any stream."""
-        if self._deferred and (error := vars(self).pop("_deferred", None)):
-            raise error
-        if device is not None:
-            device = _devices.parse(device)
+        how = (
+            timeout if block else 0,
+            None if device is None else _devices.parse(device),
+            self._reports_deaths,
+        )
         try:
-            return self._handle.get(timeout if block else 0, device, self._reports_deaths)
+            return self._handle[how]  # Not a call, after which a signal's handler could still raise.
         except OutOfMemoryError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:
-                raise  # From unpickling, so the message has been taken.
-            return retry_with_room(self._handle.get, timeout if block else 0, device, self._reports_deaths)
+            return self._read_again(error, how)
+
+    def _read_again(self, error: OutOfMemoryError, how: tuple[Any, ...]) -> Any:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise error  # From unpickling, so the message has been taken.
+        return retry_with_room(self._handle.__getitem__, how)
 
     def get_nowait(self) -> Any:
         return self.get(False)
@@ -226,14 +216,11 @@ class Reader(Endpoint):
         if _count(max_items, "max_items") < 1:
             raise ValueError(f"max_items must be at least 1, not {max_items}")
         ordinal = None if device is None else _devices.parse(device)
-        messages = [self.get(block, timeout, device=device)]
+        how = timeout if block else 0, ordinal, self._reports_deaths, _count(max_items, "max_items")
         try:
-            while len(messages) < max_items:
-                messages.append(self._handle.get(0, ordinal, False))
-        except (queue.Empty, ShutDown):
-            pass
-        except Exception as error:
-            self._deferred = error
+            messages: list[Any] = self._handle[how]
+        except OutOfMemoryError as error:
+            messages = self._read_again(error, how)
         return messages
 
     async def aget(self, *, device: Any = None) -> Any:

@@ -11,7 +11,8 @@ import weakref
 from multiprocessing import util
 from multiprocessing.context import get_spawning_popen
 
-from cump import _core
+from cump import _children, _core
+from cump._compat import cpython
 from cump._errors import DomainError, Error
 
 # An escort stands in for a child from the pickling of its arguments until it ends, and owns their tickets.
@@ -25,7 +26,7 @@ def escort() -> int:
     if popen is None:
         return 0
     if popen not in _escorts:
-        _escorts[popen] = _core.new_escort()
+        _escorts[popen] = _core.new_escort(_children.role_of(cpython.starting_process()))
         if not type(popen).__module__.startswith("cump."):
             arguments = (weakref.ref(popen), _escorts[popen])
             threading.Thread(target=_learn_pid, args=arguments, name="cump-escort", daemon=True).start()

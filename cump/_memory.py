@@ -86,6 +86,6 @@ def with_room(action: Callable[..., _T], *arguments: Any) -> _T:
         return retry_with_room(action, *arguments)
 
 
-def allocate(nbytes: int, device: int) -> _core.Span:
+def allocate(nbytes: int, device: int, *, is_shared: bool = True) -> _core.Span:
     _domain.ensure()
-    return with_room(_core.allocate, min(nbytes, 2**63), device)
+    return with_room(_core.allocate, min(nbytes, 2**63), device, is_shared)

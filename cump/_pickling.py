@@ -7,24 +7,22 @@ The C packer sees every object first, and takes plain dense tensors as they are.
 from __future__ import annotations
 
 import copyreg
+import functools
 import io
 import pickle
 from collections import defaultdict
-from multiprocessing.reduction import ForkingPickler
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, ClassVar
 
 from cump import _core, _frameworks
+from cump._compat import cpython
 
 _LARGEST_REUSED = 4096  # Bytes of pickle. A pickler's memo never shrinks, and is wiped for each message.
-
-# What multiprocessing's own queues can send besides: pipes, sockets, bound methods.
-_EXTRA_REDUCERS: dict[type, Any] = vars(ForkingPickler)["_extra_reducers"]
 
 
 def registered_reducer(kind: type) -> Any:
     """What multiprocessing's pickler would prefer to the type's own methods, or None."""
-    return _EXTRA_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
+    return cpython.reducers.get(kind) or copyreg.dispatch_table.get(kind)
 
 
 class Departing:
@@ -40,7 +38,7 @@ class MessagePickling(pickle.Pickler):
     """Goes before another pickler in a class's bases, to make it fit for messages."""
 
     reusable: ClassVar[bool] = True
-    leaves_arrays: ClassVar[bool] = False  # Whether every NumPy array comes to `reducer_override`.
+    is_drop_in: ClassVar[bool] = False  # If so, every NumPy array comes to `reducer_override`.
     packer: _core.Packer
     pieces: list[bytes]
 
@@ -63,8 +61,10 @@ class MessagePickling(pickle.Pickler):
                 return adapter.reduce(obj, self.packer)
             if issubclass(kind, Departing):
                 return obj._reduce_for(self.packer)
-            if reducer := _EXTRA_REDUCERS.get(kind):
+            if reducer := cpython.reducers.get(kind):
                 return reducer(obj)
+            if (note := _frameworks.container_rule(kind)) and (reduced := note(obj, self.packer)):
+                return reduced
         return self._next_reducer(obj) if self._next_reducer else NotImplemented
 
 
@@ -82,9 +82,9 @@ def encode(obj: object, packer: _core.Packer, kind: type[MessagePickling] | None
         pickler = idle.pop()
     except IndexError:
         written: list[bytes] = []
-        pickler = kind(SimpleNamespace(write=written.append))
+        pickler = kind(SimpleNamespace(write=functools.partial(_core.write_piece, written)))
         pickler.pieces = written
-    packer.leaves_arrays = kind.leaves_arrays
+    packer.is_drop_in = kind.is_drop_in
     pickler.packer = pickler.persistent_id = packer
     try:
         pickler.dump(obj)

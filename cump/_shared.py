@@ -84,9 +84,9 @@ def share_(tensor_or_module: _T) -> _T:
 def is_shared(tensor: Any) -> bool:
     """Whether `tensor` travels by reference when no `share` is given."""
     adapter = _adapter_of(tensor)
-    if span := adapter.locate(tensor):
-        return span.is_shared
-    return adapter.is_shared_in_place is not None and adapter.is_shared_in_place(tensor)
+    if adapter.is_shared:
+        return adapter.is_shared(tensor)
+    return _frameworks.goes_by_reference(adapter.locate(tensor), None)
 
 
 def record_stream(tensor: Any, stream: Any) -> None:
@@ -98,7 +98,15 @@ def record_stream(tensor: Any, stream: Any) -> None:
     pointer = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(pointer, int):
         raise TypeError(f"expected a torch or CuPy stream, or a stream's handle, not {stream!r}")
-    if span is not None and span.device != _core.HOST:
-        span.record_stream(_frameworks.keep_stream(stream, pointer))
+    if span is not None and (device := _device_of_stream(stream, span)) is not None:
+        span.record_stream(device, _frameworks.keep_stream(stream, pointer))
     elif getattr(tensor, "is_cuda", False) and hasattr(stream, "cuda_stream"):
         tensor.record_stream(stream)
+
+
+def _device_of_stream(stream: Any, span: _core.Span) -> int | None:
+    """A stream may be a peer's, or be uploading from the host. None where no GPU can be reading the span."""
+    ordinal = getattr(stream, "device_index", getattr(stream, "device_id", -1))
+    if ordinal >= 0 or span.device != _core.HOST:
+        return int(ordinal) if ordinal >= 0 else span.device
+    return (_devices.current() or 0) if _core.has_driver() else None

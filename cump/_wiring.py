@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import queue
+import signal
+import traceback
 import warnings
 
-from cump import _core, _domain, _errors, _frameworks, _handles, _lifecycle, _pickling
+from cump import _captures, _children, _core, _domain, _errors, _frameworks, _handles, _lifecycle, _pickling
 
 _has_warned_of_fallback = False
 
@@ -34,9 +36,23 @@ def _warn_of_fallback(is_forced: bool) -> None:
 def _need_torch(with_cuda: bool) -> None:
     _frameworks.load("torch")
     if with_cuda:
-        from cump._frameworks import torch_storage
+        from cump._frameworks import torch_cuda
 
-        torch_storage.start_cuda()
+        torch_cuda.start()
+
+
+def _is_interruption(error: BaseException) -> bool:
+    """Whether a signal's handler raised `error`. A handler is passed the frame that it has interrupted."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        values = [item for value in frame.f_locals.values() for item in _items(value)]
+        if frame.f_code in handlers or (frame.f_back and any(value is frame.f_back for value in values)):
+            return True
+    return isinstance(error, KeyboardInterrupt)
+
+
+def _items(value: object) -> tuple[object, ...]:
+    return value[:4] if type(value) is tuple else (value,)
 
 
 def install() -> None:
@@ -50,6 +66,7 @@ def install() -> None:
         DomainError=_errors.DomainError,
         encode=_pickling.encode,
         decode=_pickling.decode,
+        is_interruption=_is_interruption,
         warn_of_losses=_warn_of_losses,
         warn_of_fallback=_warn_of_fallback,
         start_sweeper=_lifecycle.start_sweeper,
@@ -59,3 +76,5 @@ def install() -> None:
     _domain.choose_address()
     _handles.install()
     _lifecycle.install()
+    _children.install()
+    _captures.install()

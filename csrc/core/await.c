@@ -6,17 +6,19 @@
 #define LONGEST_POLL (4 * CUMP_MS)
 #define CHECK_INTERVAL (20 * CUMP_MS)
 
-static void pass_time(struct cump_bell *bell, uint32_t seen, bool is_polling, int64_t waited,
-                      int64_t deadline)
+/* Says whether a signal came. */
+static bool pass_time(struct cump_bell *bell, uint32_t seen, bool is_polling, int64_t waited,
+                      struct cump_wait *wait)
 {
     /* A peer that is keeping up answers sooner than a futex could wake this thread. */
     enum cump_spin spin = CUMP_NOT_SPUN;
     if (waited < (is_polling ? POLL_SPIN_FOR : SPIN))
         spin = cump_bell_spin(bell, seen, is_polling ? POLL_SPIN : SPIN);
     if (spin == CUMP_RUNG || (spin == CUMP_SILENT && is_polling))
-        return;
+        return false;
     int64_t nap = is_polling ? CUMP_MIN(POLL_SPIN + waited / 16, LONGEST_POLL) : CUMP_RECHECK;
-    cump_bell_sleep(bell, seen, CUMP_MIN(nap, deadline - cump_now()));
+    wait->has_waited = true;
+    return cump_bell_sleep(bell, seen, CUMP_MIN(nap, wait->deadline - cump_now()));
 }
 
 int cump_await_bell(struct cump_bell *bell, bool is_polling, int64_t *since, struct cump_wait *wait)
@@ -28,10 +30,10 @@ int cump_await_bell(struct cump_bell *bell, bool is_polling, int64_t *since, str
         return CUMP_FAIL(CUMP_TIMED_OUT, "%s", "");
     *since = *since ? *since : now;
     wait->checked_at = wait->checked_at ? wait->checked_at : now;
-    pass_time(bell, seen, is_polling, now - *since, wait->deadline);
+    bool is_signalled = pass_time(bell, seen, is_polling, now - *since, wait);
 
     now = cump_now();
-    if (now - wait->checked_at >= CHECK_INTERVAL) {
+    if (is_signalled || now - wait->checked_at >= CHECK_INTERVAL) {
         wait->checked_at = now;
         int status = cump_wait_is_interrupted(wait) ? CUMP_INTERRUPTED : cump_member_check_keeper();
         if (status < 0) {

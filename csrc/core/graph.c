@@ -1,6 +1,7 @@
 #include "graph.h"
 
 #include "allocator.h"
+#include "producers.h"
 #include "queue.h"
 
 struct cump_object *cump_object_at(cump_ref ref)
@@ -63,6 +64,13 @@ static void count_hold(const struct cump_hold *hold, int step)
         struct cump_queue *queue = CUMP_QUEUE_AT(hold->target);
         CUMP_SET(queue->producers, queue->producers + step);
     }
+    if (hold->flags & CUMP_HOLD_BYSTANDER) {
+        struct cump_queue *queue = CUMP_QUEUE_AT(hold->target);
+        CUMP_SET(queue->bystanders, queue->bystanders + step);
+    } else if (step < 0 && cump_ref_kind(hold->target) == CUMP_QUEUE &&
+               CUMP_QUEUE_AT(hold->target)->broadcast) {
+        CUMP_SET(CUMP_QUEUE_AT(hold->target)->let_go_at, cump_now());
+    }
     bool is_carrier = cump_ref_kind(hold->owner) == CUMP_MESSAGE || hold->flags & CUMP_HOLD_TICKET;
     if (cump_ref_kind(hold->target) == CUMP_LOAN && is_carrier) {
         struct cump_loan *loan = CUMP_LOAN_AT(hold->target);
@@ -96,19 +104,20 @@ void cump_hold_drop(cump_ref hold)
     count_hold(record, -1);
     if (record->flags & CUMP_HOLD_SENDING)
         cump_queue_end_send(target);
-    if (record->flags & CUMP_HOLD_PRODUCER) {
-        const struct cump_member *owner = CUMP_MEMBER_AT(record->owner);
-        cump_queue_lose_producer(target, CUMP_LOAD(owner->fate) == CUMP_FATE_FAILED ? owner : NULL);
-    }
+    if (record->flags & CUMP_HOLD_PRODUCER)
+        cump_producer_leave(record);
     if (record->flags & CUMP_HOLD_READER)
         cump_queue_unsubscribe(target);
     cump_record_free(hold);
     cump_object_release(target);
 }
 
-void cump_hold_set_flags(cump_ref hold, uint32_t flags)
+void cump_hold_change_flags(cump_ref hold, uint32_t added, uint32_t removed)
 {
     struct cump_hold *record = CUMP_HOLD_AT(hold);
+    uint32_t flags = (record->flags | added) & ~removed;
+    if (flags == record->flags)
+        return;
     count_hold(record, -1);
     CUMP_SET(record->flags, flags);
     count_hold(record, 1);

@@ -27,7 +27,7 @@ int cump_object_create(enum cump_kind kind, cump_ref owner, cump_ref *hold);
 /* Appends a hold to `owner`'s list. `hold` may be NULL. */
 int cump_hold_take(cump_ref owner, cump_ref target, uint32_t flags, cump_ref *hold);
 void cump_hold_drop(cump_ref hold);
-void cump_hold_set_flags(cump_ref hold, uint32_t flags);
+void cump_hold_change_flags(cump_ref hold, uint32_t added, uint32_t removed);
 void cump_hold_move_to_front(cump_ref hold);
 
 #endif

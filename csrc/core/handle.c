@@ -1,5 +1,6 @@
 #include "handle.h"
 
+#include "producers.h"
 #include "queue.h"
 #include "transport.h"
 
@@ -56,11 +57,6 @@ int cump_handle_subscribe(struct cump_lease *broadcast, struct cump_lease **leas
     return end(status, hold, lease, wait);
 }
 
-static bool takes_puts(cump_ref ref)
-{
-    return cump_ref_kind(ref) == CUMP_QUEUE && !(CUMP_QUEUE_AT(ref)->options.flags & CUMP_QUEUE_SUBSCRIPTION);
-}
-
 int cump_handle_issue_ticket(struct cump_lease *lease, cump_id escort, cump_id *ticket,
                              struct cump_wait *wait)
 {
@@ -70,8 +66,10 @@ int cump_handle_issue_ticket(struct cump_lease *lease, cump_id escort, cump_id *
     if (status < 0)
         return status;
     bool has_escort = cump_ref_kind((cump_ref)escort) == CUMP_MEMBER && cump_record_is_live(escort);
-    uint32_t flags = CUMP_HOLD_TICKET | (has_escort && takes_puts(target) ? CUMP_HOLD_PRODUCER : 0);
-    status = cump_hold_take(has_escort ? (cump_ref)escort : CUMP_DOMAIN_MEMBER, target, flags, &hold);
+    status =
+        cump_hold_take(has_escort ? (cump_ref)escort : CUMP_DOMAIN_MEMBER, target, CUMP_HOLD_TICKET, &hold);
+    if (status == CUMP_OK && has_escort)
+        cump_producer_presume(hold);
     if (status == CUMP_OK)
         *ticket = cump_record_id(hold);
     return cump_graph_finish(status);
@@ -108,8 +106,12 @@ int cump_handle_redeem(cump_id object, cump_id ticket, struct cump_lease **lease
     else
         status = cump_hold_take(cump_self, target, 0, &hold);
     if (status == CUMP_OK && is_ticket_for(ticket, target)) {
-        cump_hold_set_flags(hold, CUMP_HOLD_AT((cump_ref)ticket)->flags & CUMP_HOLD_PRODUCER);
-        cump_hold_set_flags((cump_ref)ticket, CUMP_HOLD_TICKET);
+        const struct cump_hold *record = CUMP_HOLD_AT((cump_ref)ticket);
+        const uint32_t passed_on = CUMP_HOLD_PRODUCER | CUMP_HOLD_REPLACES;
+        if (!CUMP_LOAD(CUMP_MEMBER_AT(cump_self)->role))
+            CUMP_STORE(CUMP_MEMBER_AT(cump_self)->role, CUMP_LOAD(CUMP_MEMBER_AT(record->owner)->role));
+        cump_hold_change_flags(hold, record->flags & passed_on, 0);
+        cump_hold_change_flags((cump_ref)ticket, 0, passed_on);
         cump_hold_drop((cump_ref)ticket);
     }
     return end(status, hold, lease, wait);
@@ -125,6 +127,16 @@ static int finish_task(struct cump_queue *queue)
     return CUMP_OK;
 }
 
+static void hand_over(cump_ref hold, bool is_to_several)
+{
+    struct cump_queue_options *options = &CUMP_QUEUE_AT(CUMP_HOLD_AT(hold)->target)->options;
+    uint32_t flags = options->flags;
+    if (CUMP_HOLD_AT(hold)->flags & CUMP_HOLD_READER)
+        flags &= ~(uint32_t)CUMP_QUEUE_TAKEN;
+    CUMP_SET(options->flags, flags | (is_to_several ? CUMP_QUEUE_OFFERED : 0));
+    cump_hold_change_flags(hold, 0, CUMP_HOLD_READER);
+}
+
 static int command_queue(const struct cump_lease *lease, enum cump_command command)
 {
     cump_ref queue = (cump_ref)lease->object;
@@ -133,10 +145,10 @@ static int command_queue(const struct cump_lease *lease, enum cump_command comma
         return finish_task(CUMP_QUEUE_AT(queue));
     if (command == CUMP_DO_SHUT_DOWN)
         cump_queue_shut_down(queue);
-    else if (command == CUMP_DO_PRESUME_PRODUCER && takes_puts(queue))
-        cump_hold_set_flags(lease->hold, CUMP_HOLD_PRODUCER);
-    else if (command == CUMP_DO_HAND_OVER)
-        cump_hold_set_flags(lease->hold, flags & ~(uint32_t)CUMP_HOLD_READER);
+    else if (command == CUMP_DO_PRESUME_PRODUCER && cump_queue_takes_puts(queue))
+        cump_hold_change_flags(lease->hold, CUMP_HOLD_PRODUCER, 0);
+    else if (command == CUMP_DO_HAND_OVER || command == CUMP_DO_OFFER)
+        hand_over(lease->hold, command == CUMP_DO_OFFER);
     else if (command == CUMP_DO_UNSUBSCRIBE && (flags & CUMP_HOLD_READER || cump_object_at(queue)->refs == 1))
         cump_queue_unsubscribe(queue);
     return CUMP_OK;
@@ -181,6 +193,7 @@ int cump_handle_read(struct cump_lease *lease, struct cump_handle_state *state, 
         return status;
     if (cump_ref_kind(ref) == CUMP_QUEUE) {
         cump_queue_evict(ref);
+        cump_queue_end_orphans(ref, 1);
         state->size = cump_queue_size(ref);
         state->dropped = CUMP_QUEUE_AT(ref)->dropped;
         state->is_full = cump_queue_is_full(ref);

@@ -22,6 +22,7 @@ enum cump_command {
     CUMP_DO_TASK_DONE,
     CUMP_DO_PRESUME_PRODUCER,
     CUMP_DO_HAND_OVER,   /* a subscription that is about to travel does not end with this handle */
+    CUMP_DO_OFFER,       /* the same, where it travels to several, of whom one is to read it */
     CUMP_DO_UNSUBSCRIBE, /* ends it, unless another process holds it and this one never read it */
     CUMP_DO_SET,
     CUMP_DO_CLEAR,

@@ -13,6 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "descriptor.h"
 #include "protocol.h"
 #include "status.h"
 #include "wait.h"
@@ -156,6 +157,12 @@ bool cump_process_read(pid_t pid, struct cump_process_state *state)
     return true;
 }
 
+bool cump_process_has_ended(pid_t pid)
+{
+    struct cump_process_state state;
+    return cump_process_read(pid, &state) ? state.has_ended : kill(pid, 0) < 0 && errno == ESRCH;
+}
+
 struct pid_list {
     pid_t *pids;
     size_t count;
@@ -210,23 +217,34 @@ void cump_process_kill_tree(pid_t root)
     kill(root, SIGKILL);
 }
 
+struct lifeline {
+    struct cump_descriptor descriptor;
+    pid_t parent;
+};
+
 static void *watch(void *argument)
 {
-    struct pollfd watched = {.fd = *(int *)argument, .events = POLLIN};
+    struct lifeline lifeline = *(struct lifeline *)argument;
     free(argument);
-    while (poll(&watched, 1, -1) < 0)
+    struct pollfd watched = {.fd = cump_descriptor_get(&lifeline.descriptor), .events = POLLIN};
+    /* A poll goes by number: once that has passed to another file, it may never return by itself. */
+    for (bool has_fired = false; watched.fd >= 0 && !has_fired;) {
+        has_fired = poll(&watched, 1, CUMP_SECOND / CUMP_MS) > 0;
+        watched.fd = cump_descriptor_get(&lifeline.descriptor);
+    }
+    while (watched.fd < 0 && getppid() == lifeline.parent)
         cump_sleep(CUMP_RECHECK);
-    if (!(watched.revents & POLLNVAL))
-        cump_process_kill_tree(getpid());
+    cump_process_kill_tree(getpid());
     return NULL;
 }
 
 int cump_process_die_with(int fd)
 {
-    int *argument = malloc(sizeof *argument);
+    struct lifeline *argument = malloc(sizeof *argument);
     if (!argument)
         return cump_status_of_errno("malloc");
-    *argument = fd;
+    cump_descriptor_keep(&argument->descriptor, fd);
+    argument->parent = getppid();
     pthread_t thread;
     int status = cump_thread_start(&thread, watch, argument);
     if (status == CUMP_OK)

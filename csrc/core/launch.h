@@ -23,11 +23,13 @@ struct cump_process_state {
     int wait_status; /* of one that has ended */
 };
 bool cump_process_read(pid_t pid, struct cump_process_state *state);
+bool cump_process_has_ended(pid_t pid);
 
 /* SIGKILLs every descendant of `root`, and then `root`. */
 void cump_process_kill_tree(pid_t root);
 
-/* Kills this process's tree once `fd` is readable or hung up. */
+/* Kills this process's tree once `fd` is readable or hung up, or if the program closes that, once its
+ * parent has ended. */
 int cump_process_die_with(int fd);
 
 #endif

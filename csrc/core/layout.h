@@ -24,7 +24,7 @@
 #include <stdint.h>
 
 #define CUMP_MAGIC 0x706d7563U /* "cump" */
-#define CUMP_LAYOUT_VERSION 1U
+#define CUMP_LAYOUT_VERSION 2U
 
 /* Only address space is set aside for these; memory is taken as the tables fill. */
 #ifndef CUMP_MAX_MEMBERS
@@ -86,10 +86,13 @@ struct cump_object {
 };
 
 enum {
-    CUMP_HOLD_SENDING = 1,  /* a sender's hold on its message, from reservation until the copy has run */
-    CUMP_HOLD_PRODUCER = 2, /* counted in the target queue's `producers` */
-    CUMP_HOLD_TICKET = 4,   /* keeps the target alive while its pickled handle travels */
-    CUMP_HOLD_READER = 8,   /* the target subscription ends with this hold */
+    CUMP_HOLD_SENDING = 1,    /* a sender's hold on its message, from reservation until the copy has run */
+    CUMP_HOLD_PRODUCER = 2,   /* counted in the target queue's `producers` */
+    CUMP_HOLD_TICKET = 4,     /* keeps the target alive while its pickled handle travels */
+    CUMP_HOLD_READER = 8,     /* the target subscription ends with this hold */
+    CUMP_HOLD_HAS_PUT = 16,   /* of a producer, which until then is only presumed to be one */
+    CUMP_HOLD_REPLACES = 32,  /* of a producer that is counted in its queue's `deaths.replaced` */
+    CUMP_HOLD_BYSTANDER = 64, /* of a subscription, by a process that is not expected to read it */
 };
 
 struct cump_hold {
@@ -111,12 +114,14 @@ enum cump_fate { CUMP_FATE_OPEN, CUMP_FATE_CLEAN, CUMP_FATE_FAILED };
  * and frees these records, with no lock. Member 0 is the domain itself, and owns all other tickets. */
 struct cump_member {
     struct cump_object object;
-    int32_t pid;            /* keeper, atomic; 0 while unknown */
-    uint32_t fate;          /* atomic: the member, its parent, or the keeper once it is dead */
-    uint32_t is_worker;     /* keeper: cump started it, so any end but a clean exit is a failure */
-    uint32_t loans_ended;   /* atomic hint that one of its loans was freed */
-    uint32_t has_janitor;   /* member, atomic */
-    uint32_t swept_epoch;   /* member, atomic: the last `retire_epoch` that it has acted on */
+    int32_t pid;          /* keeper, atomic; 0 while unknown */
+    uint32_t fate;        /* atomic: the member, its parent, or the keeper once it is dead */
+    uint32_t is_worker;   /* keeper: cump started it, so any end but a clean exit is a failure */
+    uint32_t loans_ended; /* atomic hint that one of its loans was freed */
+    uint32_t has_janitor; /* member, atomic */
+    uint32_t swept_epoch; /* member, atomic: the last `retire_epoch` that it has acted on */
+    uint64_t
+        role; /* atomic: it or its parent. Stands for the function that it was started with; 0 if unknown */
     uint64_t fencing_bytes; /* member, atomic hint: GPU memory released but for its fence */
     struct cump_bell bell;  /* wakes its janitor */
 };
@@ -129,6 +134,9 @@ enum {
     CUMP_QUEUE_SHUT_DOWN = 16,
     CUMP_QUEUE_SUBSCRIPTION = 32,
     CUMP_QUEUE_ENDED = 64, /* a subscription that has left its broadcast */
+    CUMP_QUEUE_OFFERED =
+        128,                /* a subscription that several were given, for the first of them that reads it */
+    CUMP_QUEUE_TAKEN = 256, /* and one has */
 };
 
 struct cump_queue_options {
@@ -139,10 +147,26 @@ struct cump_queue_options {
     char label[CUMP_LABEL_BYTES];     /* the start of the name, for display */
 };
 
+struct cump_death {
+    int32_t pid;
+    uint32_t had_put;
+};
+
+/* The producers of a queue that were killed or failed. One that had not put may have been a reader, so the
+ * readers of its own role are not told of it. */
+struct cump_deaths {
+    uint32_t count, replaced;
+    uint32_t run; /* how many of the latest had not put, and were all of `run_role` */
+    uint64_t run_role;
+    struct cump_death last, before_run;
+};
+
 struct cump_queue {
     struct cump_object object;
-    uint32_t producers, deaths; /* of a subscription, its broadcast's count */
-    int32_t last_dead_pid;
+    uint32_t producers; /* of a subscription, this and `deaths` are its broadcast's */
+    struct cump_deaths deaths;
+    uint32_t bystanders;               /* holds on a subscription that have CUMP_HOLD_BYSTANDER */
+    int64_t let_go_at;                 /* ns; when one of its other holds last went */
     uint32_t unreported_losses;        /* the next reader warns of these */
     uint64_t count, bytes;             /* published and undelivered */
     uint64_t reserved, reserved_bytes; /* admitted, and still being written */
@@ -172,7 +196,7 @@ struct cump_message {
     cump_ref reserved_in; /* the queue, from admission until publication */
     uint32_t slots;       /* the length of its list of holds */
     uint32_t is_lost;     /* its copy will never run */
-    uint32_t is_fragile;  /* unpacking needs resources, so a reader must be able to put it back */
+    uint32_t has_loan;    /* a reader holds the message until it has opened that, so that the lender knows */
     cump_id queue;
     uint64_t bytes;
     uint64_t gpus; /* the arenas that its tensors arrive in */
@@ -298,8 +322,8 @@ static_assert(sizeof(void *) == 8, "cump needs a 64-bit address space");
 static_assert(sizeof(struct cump_hold) == 24, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_block) == 64, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_message) == 128, "the layout changed: raise CUMP_LAYOUT_VERSION");
-static_assert(sizeof(struct cump_member) == 72, "the layout changed: raise CUMP_LAYOUT_VERSION");
-static_assert(offsetof(struct cump_queue, options) == 120, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(sizeof(struct cump_member) == 80, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(offsetof(struct cump_queue, options) == 168, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_ledger) <= UINT32_MAX, "undo offsets are 32 bits");
 
 #endif

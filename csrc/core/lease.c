@@ -2,11 +2,10 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "allocator.h"
 #include "index.h"
+#include "producers.h"
 
 static struct {
     pthread_mutex_t lock; /* taken before the ledger's, and with it only for a fork */
@@ -29,7 +28,7 @@ void cump_lease_free(struct cump_lease *lease)
     if (!lease)
         return;
     free(lease->shared);
-    free((void *)lease->streams);
+    free(lease->streams);
     free(lease->fences);
     free(lease);
 }
@@ -129,10 +128,12 @@ void cump_lease_retain(struct cump_lease *lease)
 /* A GPU reads page-locked host memory late too: a non-blocking upload from it returns at once. */
 static const struct cump_memory_ops *find_fence(const struct cump_lease *lease)
 {
-    if (!lease->memory || lease->memory->ops->fence)
-        return lease->memory ? lease->memory->ops : NULL;
+    if (!lease->memory || !CUMP_LOAD(lease->is_handed_out))
+        return NULL;
+    if (lease->memory->ops->fence)
+        return lease->memory->ops;
     struct cump_memory *pinned_by = lease->mapping ? CUMP_LOAD(lease->mapping->pinned_by) : NULL;
-    return pinned_by && CUMP_LOAD(lease->is_handed_out) ? pinned_by->ops : NULL;
+    return pinned_by ? pinned_by->ops : NULL;
 }
 
 void cump_lease_release(struct cump_lease *lease)
@@ -154,7 +155,7 @@ void cump_lease_release(struct cump_lease *lease)
     if (lease->fenced_by) {
         lease->state = lease->fenced_by->fence(lease) ? CUMP_LEASE_FENCED : CUMP_LEASE_PARKED;
         if (lease->state == CUMP_LEASE_PARKED)
-            lease->parked_by = (pid_t)syscall(SYS_gettid);
+            lease->since = cump_now();
     }
     cump_release_begin(lease);
 }
@@ -204,17 +205,18 @@ int cump_lease_mark_shared(struct cump_lease *lease, const char *start, uint64_t
     return status;
 }
 
-int cump_lease_add_stream(struct cump_lease *lease, void *stream)
+int cump_lease_add_stream(struct cump_lease *lease, int ordinal, void *stream)
 {
     int status = CUMP_OK;
     pthread_mutex_lock(&leases.lock);
     uint32_t i = 0;
-    while (i < lease->stream_count && lease->streams[i] != stream)
+    while (i < lease->stream_count &&
+           (lease->streams[i].ordinal != ordinal || lease->streams[i].handle != stream))
         i++;
     if (i == lease->stream_count) {
-        void **streams = (void **)realloc((void *)lease->streams, (i + 1) * sizeof *streams);
+        struct cump_stream *streams = realloc(lease->streams, (i + 1) * sizeof *streams);
         if (streams) {
-            streams[lease->stream_count++] = stream;
+            streams[lease->stream_count++] = (struct cump_stream){ordinal, stream};
             lease->streams = streams;
         } else {
             status = cump_status_of_errno("realloc");
@@ -230,15 +232,34 @@ static bool is_inherited(const struct cump_lease *lease)
     return lease->hold && lease->state == CUMP_LEASE_IN_USE && !is_on_device;
 }
 
+static _Thread_local uint64_t fork_role;
+
+void cump_leases_set_fork_role(uint64_t role)
+{
+    fork_role = role;
+}
+
+static int take_child_hold(cump_ref child, struct cump_lease *lease)
+{
+    cump_ref target = (cump_ref)lease->object;
+    bool is_given = fork_role && CUMP_EXCHANGE(lease->is_given, false);
+    bool is_bystander = !is_given && cump_ref_kind(target) == CUMP_QUEUE && CUMP_QUEUE_AT(target)->broadcast;
+    int status = cump_hold_take(child, target, is_bystander ? CUMP_HOLD_BYSTANDER : 0, &lease->child_hold);
+    if (status == CUMP_OK && is_given)
+        cump_producer_presume(lease->child_hold);
+    return status;
+}
+
 static int take_child_holds(cump_ref child)
 {
     struct cump_wait wait = {.deadline = CUMP_FOREVER};
     int status = cump_graph_lock(&wait);
     if (status < 0)
         return status;
+    CUMP_STORE(CUMP_MEMBER_AT(child)->role, fork_role);
     for (struct cump_lease *lease = leases.first; lease && status == CUMP_OK; lease = lease->next) {
         if (is_inherited(lease))
-            status = cump_hold_take(child, (cump_ref)lease->object, 0, &lease->child_hold);
+            status = take_child_hold(child, lease);
         if (status == CUMP_OK)
             cump_ledger_commit();
     }
@@ -257,6 +278,7 @@ static void prepare_fork(void)
     for (struct cump_lease *lease = leases.first; lease && !leases.child; lease = lease->next)
         if (is_inherited(lease) && lease->base)
             try_retain(lease);
+    fork_role = 0;
     errno = saved_errno;
 }
 
@@ -280,7 +302,6 @@ static void resume_child(void)
             lease->state = CUMP_LEASE_VOID;
             cump_index_remove(lease);
         }
-        lease->has_put = false;
     }
     cump_mappings_resume_child();
     cump_release_resume_child();

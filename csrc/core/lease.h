@@ -26,6 +26,11 @@ struct cump_range {
     const char *start, *end;
 };
 
+struct cump_stream {
+    int ordinal;
+    void *handle;
+};
+
 struct cump_fence {
     struct cump_memory *device;
     void *event;
@@ -53,21 +58,21 @@ struct cump_lease {
     /* Of memory that a device may be reading. */
     bool is_handed_out;                      /* atomic: the user has had a tensor in it */
     const struct cump_memory_ops *fenced_by; /* set at its release */
-    void **streams;                          /* that the stream fence must cover */
+    bool needs_drain;                        /* atomic: no event can cover it */
+    struct cump_stream *streams;             /* that the stream fence must cover */
     struct cump_fence *fences;
     uint32_t stream_count, fence_count;
-    pid_t parked_by;                          /* a thread */
     void (*finish)(struct cump_lease *lease); /* optional: runs once the memory is out of use */
     void *backing;                            /* for `finish` */
 
     /* Of a queue; under the ledger's lock. */
-    bool has_put;
+    bool is_given; /* atomic: to the child of the next fork */
     uint32_t deaths_reported;
 
     /* Of a message in flight. */
     struct cump_signal signal;
-    int64_t since;
-    void *cookie; /* what the caller keeps alive meanwhile */
+    int64_t since; /* also of a parked lease */
+    void *cookie;  /* what the caller keeps alive meanwhile */
 };
 
 /* lease.c: leases in use */
@@ -97,10 +102,13 @@ struct cump_lease *cump_lease_find(const void *address);
 
 bool cump_lease_is_shared(struct cump_lease *lease, const void *address);
 int cump_lease_mark_shared(struct cump_lease *lease, const char *start, uint64_t bytes);
-int cump_lease_add_stream(struct cump_lease *lease, void *stream);
+int cump_lease_add_stream(struct cump_lease *lease, int ordinal, void *stream);
 
 /* Makes a forked child the holder of the host memory and handles that it inherits. Call once. */
 int cump_leases_guard_forks(void);
+
+/* Says what the child of this thread's next fork is started with. */
+void cump_leases_set_fork_role(uint64_t role);
 
 /* release.c: leases on their way out */
 

@@ -8,12 +8,14 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include "descriptor.h"
+
 #define LOCK_SPINS 400
 #define BACKING_STEP 512U /* records */
 #define DEFERRED_WAKES 16
 
 struct cump_ledger *cump_ledger;
-static int ledger_fd = -1;
+static struct cump_descriptor ledger_file;
 
 /* The bells rung under the current hold of the lock, which guards this too. */
 static struct wakes {
@@ -63,7 +65,8 @@ static int map_ledger(int fd, struct cump_ledger **ledger)
 
 int cump_ledger_back(const void *start, size_t bytes)
 {
-    while (fallocate(ledger_fd, 0, (const char *)start - (const char *)cump_ledger, (off_t)bytes) < 0)
+    int fd = cump_descriptor_get(&ledger_file); /* without it, the pages come as they are first touched */
+    while (fd >= 0 && fallocate(fd, 0, (const char *)start - (const char *)cump_ledger, (off_t)bytes) < 0)
         if (errno != EINTR)
             return cump_status_of_errno("fallocate of the ledger");
     return CUMP_OK;
@@ -71,9 +74,10 @@ int cump_ledger_back(const void *start, size_t bytes)
 
 int cump_ledger_create(void)
 {
-    ledger_fd = memfd_create("cump-ledger", MFD_CLOEXEC);
+    int ledger_fd = memfd_create("cump-ledger", MFD_CLOEXEC);
     if (ledger_fd < 0)
         return cump_status_of_errno("memfd_create");
+    cump_descriptor_keep(&ledger_file, ledger_fd);
     if (ftruncate(ledger_fd, sizeof *cump_ledger) < 0)
         return cump_status_of_errno("ftruncate of the ledger");
     int status = map_ledger(ledger_fd, &cump_ledger);
@@ -115,7 +119,7 @@ int cump_ledger_attach(int fd)
         return CUMP_FAIL(CUMP_DOMAIN,
                          "the domain's ledger has another layout version; use one build of cump");
     }
-    ledger_fd = fd;
+    cump_descriptor_keep(&ledger_file, fd);
     cump_ledger = ledger;
     return CUMP_OK;
 }

@@ -1,11 +1,11 @@
 #include "member.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
 #include <unistd.h>
 
+#include "descriptor.h"
 #include "launch.h"
 
 #define JOIN_ATTEMPTS 8
@@ -18,11 +18,12 @@ cump_ref cump_self;
 static struct {
     pthread_mutex_t lock;    /* for joining, and from a request to its reply */
     pthread_mutex_t no_fork; /* over what a child must not inherit half done; its holder never calls back */
-    int socket, child_socket;
+    struct cump_descriptor socket;
+    int child_socket;
     uint32_t serial;   /* atomic */
     uint32_t standing; /* atomic */
     char address[CUMP_ADDRESS_BYTES];
-} line = {.no_fork = PTHREAD_MUTEX_INITIALIZER, .socket = -1, .child_socket = -1};
+} line = {.no_fork = PTHREAD_MUTEX_INITIALIZER, .child_socket = -1};
 
 static pthread_once_t line_once = PTHREAD_ONCE_INIT;
 
@@ -91,37 +92,9 @@ static int status_of_reply(const struct cump_packet *reply)
     return reply->code < 0 ? CUMP_FAIL(reply->code, "%s", reply->detail) : CUMP_OK;
 }
 
-int cump_member_ask(struct cump_packet *packet, int send_fd, int *reply_fd, struct cump_wait *wait)
-{
-    int status = lock_line(wait);
-    if (status < 0)
-        return status;
-    status = exchange(line.socket, packet, send_fd, reply_fd, wait);
-    pthread_mutex_unlock(&line.lock);
-    if (status == CUMP_GONE)
-        return lose_keeper();
-    return status < 0 ? status : status_of_reply(packet);
-}
-
-void cump_member_nudge_keeper(void)
-{
-    struct cump_packet packet = {.code = CUMP_NUDGE, .values = {(uint64_t)getpid()}};
-    cump_packet_send(line.socket, &packet, -1);
-}
-
-/* Never a standard stream's number, even in a process that has closed those. */
-static int above_standard_streams(int fd)
-{
-    if (fd < 0 || fd > STDERR_FILENO)
-        return fd;
-    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    close(fd);
-    return moved;
-}
-
 static int open_socket(void)
 {
-    int fd = above_standard_streams(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+    int fd = cump_descriptor_lift(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     return fd < 0 ? cump_status_of_errno("socket") : fd;
 }
 
@@ -178,11 +151,49 @@ static int start_keeper(const struct cump_join *join)
 static int introduce(int socket, enum cump_role role, cump_ref *member, int *ledger_fd,
                      struct cump_wait *wait)
 {
-    struct cump_packet packet = {.code = CUMP_JOIN,
-                                 .values = {role, cump_pid_namespace(), cump_ledger_abi()}};
+    struct cump_packet packet = {
+        .code = CUMP_JOIN,
+        .values = {role | (uint64_t)*member << 32, cump_pid_namespace(), cump_ledger_abi()}};
     int status = exchange(socket, &packet, -1, ledger_fd, wait);
     *member = (cump_ref)packet.values[0];
     return status < 0 ? status : status_of_reply(&packet);
+}
+
+/* Returns the socket, which is a new one if the program has closed the last. Needs the line's lock. */
+static int find_socket(struct cump_wait *wait)
+{
+    int socket = cump_descriptor_get(&line.socket);
+    if (socket >= 0)
+        return socket;
+    cump_ref member = cump_self;
+    socket = dial(line.address);
+    int status = socket < 0 ? socket : introduce(socket, CUMP_ROLE_RETURNING, &member, NULL, wait);
+    if (status == CUMP_OK)
+        cump_descriptor_keep(&line.socket, socket);
+    else if (socket >= 0)
+        close(socket);
+    return status < 0 ? status : socket;
+}
+
+int cump_member_ask(struct cump_packet *packet, int send_fd, int *reply_fd, struct cump_wait *wait)
+{
+    int status = lock_line(wait);
+    if (status < 0)
+        return status;
+    int socket = find_socket(wait);
+    status = socket < 0 ? socket : exchange(socket, packet, send_fd, reply_fd, wait);
+    pthread_mutex_unlock(&line.lock);
+    if (status == CUMP_GONE)
+        return lose_keeper();
+    return status < 0 ? status : status_of_reply(packet);
+}
+
+void cump_member_nudge_keeper(void)
+{
+    struct cump_packet packet = {.code = CUMP_NUDGE, .values = {(uint64_t)getpid()}};
+    int socket = cump_descriptor_get(&line.socket);
+    if (socket >= 0)
+        cump_packet_send(socket, &packet, -1);
 }
 
 static int domain_has_ended(const char *address)
@@ -204,7 +215,7 @@ static int attach(int socket, const struct cump_join *join, struct cump_wait *wa
         introduce(socket, join->is_observer ? CUMP_ROLE_OBSERVER : CUMP_ROLE_PROCESS, &member, &fd, wait);
     if (status < 0)
         return status;
-    fd = above_standard_streams(fd);
+    fd = cump_descriptor_lift(fd);
     if (pread(fd, &nonce, sizeof nonce, offsetof(struct cump_ledger, nonce)) < 0)
         status = cump_status_of_errno("pread of the ledger");
     else if (join->nonce && nonce != join->nonce)
@@ -216,7 +227,7 @@ static int attach(int socket, const struct cump_join *join, struct cump_wait *wa
         return status;
     }
     pthread_mutex_lock(&line.no_fork);
-    line.socket = socket;
+    cump_descriptor_keep(&line.socket, socket);
     (void)snprintf(line.address, sizeof line.address, "%s", join->address);
     CUMP_STORE(cump_self, member);
     pthread_mutex_unlock(&line.no_fork);
@@ -286,8 +297,12 @@ int cump_member_enter(struct cump_wait *wait)
 
 int cump_member_check_keeper(void)
 {
-    struct pollfd watched = {.fd = line.socket};
-    return poll(&watched, 1, 0) > 0 ? lose_keeper() : CUMP_OK;
+    struct pollfd watched = {.fd = cump_descriptor_get(&line.socket)};
+    bool is_suspect = watched.fd < 0 || poll(&watched, 1, 0) > 0;
+    /* Asked again, since the program may have closed it just now. */
+    bool has_hung_up = is_suspect && watched.fd >= 0 && cump_descriptor_get(&line.socket) == watched.fd;
+    return has_hung_up || (is_suspect && cump_process_has_ended(cump_ledger->keeper_pid)) ? lose_keeper()
+                                                                                          : CUMP_OK;
 }
 
 void cump_member_announce(pid_t pid, enum cump_fate fate)
@@ -329,8 +344,8 @@ void cump_member_resume_child(cump_ref child)
     pthread_mutex_init(&line.no_fork, NULL);
     if (!cump_self)
         return;
-    close(line.socket);
-    line.socket = line.child_socket;
+    cump_descriptor_close(&line.socket);
+    cump_descriptor_keep(&line.socket, line.child_socket);
     line.child_socket = -1;
     line.standing = child ? FORKED : FORK_FAILED;
     /* With no member of its own, it must not speak for its parent's. */

@@ -30,6 +30,9 @@ struct cump_memory_ops {
     bool (*unpin)(struct cump_memory *memory, const struct cump_mapping *host_mapping);
     /* Marks the work queued so far, which must end before the lease does. False: not possible just now. */
     bool (*fence)(struct cump_lease *lease);
+    /* Stands in for the fences of a list of leases, by waiting for that work. It may hold other threads up.
+     */
+    bool (*drain)(const struct cump_lease *leases);
     bool (*has_passed_fence)(struct cump_lease *lease);
     /* Whether work queued on it will never run. */
     bool (*is_broken)(struct cump_memory *memory);

@@ -13,7 +13,7 @@
 enum cump_request {
     CUMP_JOIN = 1,    /* role, PID namespace, ABI -> member id, and the ledger's descriptor */
     CUMP_CLAIM_FORK,  /* pid: the forked child that has this socket -> nothing */
-    CUMP_ADD_ESCORT,  /* nothing -> the id of a member that owns a coming child's tickets */
+    CUMP_ADD_ESCORT,  /* the child's role -> the id of a member that owns a coming child's tickets */
     CUMP_BIND_ESCORT, /* member id, the child's pid (0 if it never started), is a worker -> nothing */
     CUMP_ADD_SEGMENT, /* size, arena, pool, and its descriptor -> segment id */
     CUMP_GET_SEGMENT, /* segment id -> its descriptor */
@@ -22,9 +22,10 @@ enum cump_request {
 };
 
 enum cump_role {
-    CUMP_ROLE_PROCESS,  /* lasts as long as the connecting process */
-    CUMP_ROLE_FORK,     /* lasts as long as the socket, until a process claims it */
-    CUMP_ROLE_OBSERVER, /* a process that does not keep the domain alive */
+    CUMP_ROLE_PROCESS,   /* lasts as long as the connecting process */
+    CUMP_ROLE_FORK,      /* lasts as long as the socket, until a process claims it */
+    CUMP_ROLE_OBSERVER,  /* a process that does not keep the domain alive */
+    CUMP_ROLE_RETURNING, /* a member whose program closed its socket. Its ref is in the role's upper half */
 };
 
 /* The first four fields and `detail` are the same in every version, so that a mismatch can be named. */

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#define ORPHAN_GRACE (500 * CUMP_MS) /* for a forked child to begin reading what its parent has closed */
+
 /* Visits a queue and then, if it is a broadcast, each subscription. */
 #define EACH_LIST(list, queue) for (cump_ref list = (queue); list; (list) = next_list(list, queue))
 
@@ -101,7 +103,7 @@ static void remove_entry(cump_ref entry)
     /* One reader was woken for what is left, perhaps the caller; or all must learn that nothing is. */
     if (record->count > 0)
         cump_ledger_ring(&record->readable, CUMP_ONE_SLEEPER);
-    else if (has_flag(source, CUMP_QUEUE_SHUT_DOWN) || source->deaths)
+    else if (has_flag(source, CUMP_QUEUE_SHUT_DOWN) || source->deaths.count)
         cump_ledger_ring(&record->readable, CUMP_EVERYONE);
 }
 
@@ -180,7 +182,7 @@ void cump_queue_unsubscribe(cump_ref queue)
     cump_object_release(broadcast);
 }
 
-static void wake_all_readers(cump_ref queue)
+void cump_queue_wake_readers(cump_ref queue)
 {
     EACH_LIST (list, queue)
         cump_ledger_ring(&CUMP_QUEUE_AT(list)->readable, CUMP_EVERYONE);
@@ -191,18 +193,41 @@ void cump_queue_shut_down(cump_ref queue)
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
     CUMP_SET(record->options.flags, record->options.flags | CUMP_QUEUE_SHUT_DOWN);
     cump_ledger_ring(&record->writable, CUMP_EVERYONE);
-    wake_all_readers(queue);
+    cump_queue_wake_readers(queue);
 }
 
-void cump_queue_lose_producer(cump_ref queue, const struct cump_member *dead)
+bool cump_queue_takes_puts(cump_ref ref)
 {
-    struct cump_queue *record = CUMP_QUEUE_AT(queue);
-    if (dead) {
-        CUMP_SET(record->deaths, record->deaths + 1);
-        CUMP_SET(record->last_dead_pid, CUMP_LOAD(dead->pid));
+    return cump_ref_kind(ref) == CUMP_QUEUE && !has_flag(CUMP_QUEUE_AT(ref), CUMP_QUEUE_SUBSCRIPTION);
+}
+
+/* The other subscriptions that this member was offered with that one are for its fellows. */
+static void stand_by(cump_ref member, cump_ref broadcast)
+{
+    CUMP_EACH_HOLD (hold, member) {
+        cump_ref target = CUMP_HOLD_AT(hold)->target;
+        if (cump_ref_kind(target) == CUMP_QUEUE && CUMP_QUEUE_AT(target)->broadcast == broadcast &&
+            has_flag(CUMP_QUEUE_AT(target), CUMP_QUEUE_OFFERED) &&
+            !(CUMP_HOLD_AT(hold)->flags & CUMP_HOLD_READER))
+            cump_hold_change_flags(hold, CUMP_HOLD_BYSTANDER, 0);
     }
-    if (record->deaths && record->producers == 0)
-        wake_all_readers(queue);
+}
+
+int cump_queue_take_subscription(cump_ref hold)
+{
+    struct cump_queue *record = CUMP_QUEUE_AT(CUMP_HOLD_AT(hold)->target);
+    if (!record->broadcast || CUMP_HOLD_AT(hold)->flags & CUMP_HOLD_READER)
+        return CUMP_OK;
+    if (has_flag(record, CUMP_QUEUE_TAKEN))
+        return CUMP_FAIL(CUMP_INVALID,
+                         "another rank is reading this subscription; subscribe() for each reader, "
+                         "and let each rank read its own");
+    cump_hold_change_flags(hold, CUMP_HOLD_READER, CUMP_HOLD_BYSTANDER);
+    if (has_flag(record, CUMP_QUEUE_OFFERED)) {
+        CUMP_SET(record->options.flags, record->options.flags | CUMP_QUEUE_TAKEN);
+        stand_by(CUMP_HOLD_AT(hold)->owner, record->broadcast);
+    }
+    return CUMP_OK;
 }
 
 uint64_t cump_queue_size(cump_ref queue)
@@ -223,18 +248,34 @@ static bool is_within_limits(const struct cump_queue_options *options, uint64_t 
                           (!options->max_bytes || bytes <= options->max_bytes));
 }
 
+static bool list_has_room(cump_ref list, const struct cump_queue *source, uint64_t bytes)
+{
+    const struct cump_queue *record = CUMP_QUEUE_AT(list);
+    return has_flag(record, CUMP_QUEUE_BROADCAST) ||
+           is_within_limits(&source->options, record->count + source->reserved + 1,
+                            record->bytes + source->reserved_bytes + bytes);
+}
+
 static bool has_room(cump_ref queue, uint64_t bytes)
 {
-    const struct cump_queue *source = CUMP_QUEUE_AT(queue);
-    EACH_LIST (list, queue) {
-        const struct cump_queue *record = CUMP_QUEUE_AT(list);
-        if (has_flag(record, CUMP_QUEUE_BROADCAST))
-            continue;
-        if (!is_within_limits(&source->options, record->count + source->reserved + 1,
-                              record->bytes + source->reserved_bytes + bytes))
+    EACH_LIST (list, queue)
+        if (!list_has_room(list, CUMP_QUEUE_AT(queue), bytes))
             return false;
-    }
     return true;
+}
+
+void cump_queue_end_orphans(cump_ref broadcast, uint64_t bytes)
+{
+    const struct cump_queue *source = CUMP_QUEUE_AT(broadcast);
+    for (cump_ref list = source->first_subscription, next; list; list = next) {
+        const struct cump_queue *record = CUMP_QUEUE_AT(list);
+        next = record->next_subscription;
+        if (record->bystanders == record->object.refs && !list_has_room(list, source, bytes) &&
+            cump_now() - record->let_go_at > ORPHAN_GRACE) {
+            cump_queue_unsubscribe(list);
+            cump_ledger_commit();
+        }
+    }
 }
 
 bool cump_queue_admits(cump_ref queue, uint64_t bytes)
@@ -252,7 +293,7 @@ int cump_queue_reserve(cump_ref queue, cump_ref sender, uint64_t bytes, cump_ref
     int status = cump_object_create(CUMP_MESSAGE, sender, hold);
     if (status < 0)
         return status;
-    cump_hold_set_flags(*hold, CUMP_HOLD_SENDING);
+    cump_hold_change_flags(*hold, CUMP_HOLD_SENDING, 0);
     struct cump_message *message = message_of(*hold);
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
     message->sender = sender;

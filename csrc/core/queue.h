@@ -20,8 +20,16 @@ struct cump_queue *cump_queue_source(cump_ref queue);
 
 void cump_queue_shut_down(cump_ref queue);
 
-/* `dead` is the producer if it was killed or failed, and otherwise NULL. */
-void cump_queue_lose_producer(cump_ref queue, const struct cump_member *dead);
+void cump_queue_wake_readers(cump_ref queue);
+
+/* Whether `ref` is a queue or a broadcast. */
+bool cump_queue_takes_puts(cump_ref ref);
+
+/* Makes a subscription end with this hold. Fails if it was offered to several, and another has taken it. */
+int cump_queue_take_subscription(cump_ref hold);
+
+/* Ends the full subscriptions that only bystanders have held for a while, committing as it goes. */
+void cump_queue_end_orphans(cump_ref broadcast, uint64_t bytes);
 
 /* What the fullest reader has yet to get. */
 uint64_t cump_queue_size(cump_ref queue);

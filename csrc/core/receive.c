@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "allocator.h"
+#include "producers.h"
 #include "queue.h"
 
 #define ALERT (1500 * CUMP_US)
@@ -56,7 +57,10 @@ static int take_slots(struct cump_receipt *receipt, cump_ref message)
             return status;
         receipt->slot_count++;
     }
-    return record->is_fragile || receipt->will_move ? cump_lease_take(message, &receipt->message) : CUMP_OK;
+    receipt->sender = record->sender;
+    receipt->bytes = record->bytes;
+    receipt->gpus = record->gpus;
+    return record->has_loan ? cump_lease_take(message, &receipt->message) : CUMP_OK;
 }
 
 static void consume(struct cump_receipt *receipt, cump_ref entry)
@@ -91,20 +95,6 @@ static int claim(struct cump_receipt *receipt, cump_ref entry, struct cump_wait 
     return status;
 }
 
-/* A child that was given the handle counts as a producer only until it reads. */
-static void become_reader(struct cump_lease *lease)
-{
-    cump_ref queue = (cump_ref)lease->object;
-    uint32_t flags = CUMP_HOLD_AT(lease->hold)->flags;
-    if (flags & CUMP_HOLD_PRODUCER && !lease->has_put) {
-        cump_hold_set_flags(lease->hold, 0);
-        cump_queue_lose_producer(queue, NULL);
-    }
-    if (CUMP_QUEUE_AT(queue)->broadcast && !(flags & CUMP_HOLD_READER))
-        cump_hold_set_flags(lease->hold, CUMP_HOLD_READER);
-    cump_ledger_commit();
-}
-
 /* Why no message will come, if so. */
 static int verdict_on_empty(const struct cump_receipt *receipt)
 {
@@ -112,16 +102,12 @@ static int verdict_on_empty(const struct cump_receipt *receipt)
     const struct cump_queue *source = cump_queue_source(queue);
     if (source->options.flags & CUMP_QUEUE_SHUT_DOWN)
         return CUMP_FAIL(CUMP_SHUT_DOWN, "the queue has been shut down, and every message has been read");
-    if (!receipt->reports_deaths || source->producers > 0 ||
-        source->deaths == receipt->queue->deaths_reported)
-        return CUMP_OK;
+    uint32_t told = receipt->queue->deaths_reported;
+    uint64_t role = CUMP_LOAD(CUMP_MEMBER_AT(cump_self)->role);
+    int status = receipt->reports_deaths ? cump_producers_check(source, role, &told) : CUMP_OK;
     if (!receipt->is_peek)
-        receipt->queue->deaths_reported = source->deaths;
-    return CUMP_FAIL(
-        CUMP_PRODUCER_DIED,
-        "the queue is empty, a process that fed it (pid %d) was killed or failed, and no other is left; "
-        "see that process's exit code, and start another or stop reading",
-        source->last_dead_pid);
+        receipt->queue->deaths_reported = told;
+    return status;
 }
 
 /* Leaves the message, and the wake that it caused, to another reader. */
@@ -160,12 +146,19 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
     receipt->slots = receipt->inline_slots;
     cump_release_collect(CUMP_QUICK);
     int status = cump_release_lock(wait);
-    if (status == CUMP_OK)
-        become_reader(receipt->queue);
+    if (status < 0)
+        return status;
+    cump_producer_acquit(receipt->queue->hold);
+    status = cump_queue_take_subscription(receipt->queue->hold);
+    if (status < 0)
+        return cump_graph_finish(status);
+    cump_ledger_commit();
     while (status == CUMP_OK) {
         if (record->options.flags & CUMP_QUEUE_ENDED)
-            return cump_graph_finish(CUMP_FAIL(
-                CUMP_INVALID, "this subscription was closed, or ended with the process that read it"));
+            return cump_graph_finish(
+                CUMP_FAIL(CUMP_INVALID,
+                          "this subscription was closed, or ended with the process that read it. A forked "
+                          "child must start reading one before the process that subscribed lets go of it"));
         if (record->unreported_losses && !receipt->is_peek) {
             receipt->losses = record->unreported_losses;
             CUMP_SET(record->unreported_losses, 0);
@@ -199,13 +192,33 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
     return status;
 }
 
+/* The message is made anew from its slots, which spares every other get a hold on the old one. Until the last
+ * commit it is this member's alone, so a death loses it as it would any message that was taken. */
 int cump_receipt_put_back(struct cump_receipt *receipt, struct cump_wait *wait)
 {
+    cump_ref hold = 0;
     int status = cump_release_lock(wait);
     if (status < 0)
         return status;
-    return cump_graph_finish(
-        cump_queue_put_back((cump_ref)receipt->queue->object, (cump_ref)receipt->message->object));
+    status = cump_object_create(CUMP_MESSAGE, cump_self, &hold);
+    if (status < 0)
+        return cump_graph_finish(status);
+    cump_ref message = CUMP_HOLD_AT(hold)->target;
+    struct cump_message *record = CUMP_MESSAGE_AT(message);
+    record->sender = receipt->sender;
+    record->bytes = receipt->bytes;
+    record->gpus = receipt->gpus;
+    record->has_loan = receipt->message != NULL;
+    for (uint32_t i = 0; i < receipt->slot_count && status == CUMP_OK; i++) {
+        status = cump_hold_take(message, (cump_ref)receipt->slots[i]->object, 0, NULL);
+        CUMP_SET(record->slots, record->slots + (status == CUMP_OK));
+        cump_ledger_commit();
+    }
+    if (status == CUMP_OK)
+        status = cump_queue_put_back((cump_ref)receipt->queue->object, message);
+    cump_hold_drop(hold);
+    cump_graph_unlock();
+    return status;
 }
 
 int cump_receipt_write_off(struct cump_receipt *receipt, struct cump_wait *wait)

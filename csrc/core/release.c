@@ -1,14 +1,15 @@
 #include "lease.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include "queue.h"
 
 #define BUSY_TICK (1 * CUMP_MS)
 #define THOROUGH_TICK (20 * CUMP_MS)
 #define IDLE_TICK (250 * CUMP_MS)
 #define SUSPECT_AFTER (50 * CUMP_MS) /* a flight this old has its GPU checked */
+
+/* A drain holds up this process's launches, so parked leases wait for one until they come to this. */
+#define DRAIN_AFTER (250 * CUMP_MS)
+#define DRAIN_AT_BYTES (32ULL << 20)
 
 struct fifo {
     struct cump_lease *first, *last;
@@ -52,7 +53,8 @@ static struct cump_lease *take_all(struct cump_lease **stack)
 static void count(const struct cump_lease *lease, int step)
 {
     CUMP_ADD(release.counts[lease->state], step);
-    if (lease->state == CUMP_LEASE_FENCED && lease->memory != &cump_host_memory &&
+    bool awaits_fence = lease->state == CUMP_LEASE_FENCED || lease->state == CUMP_LEASE_PARKED;
+    if (awaits_fence && lease->memory != &cump_host_memory &&
         cump_ref_kind((cump_ref)lease->object) != CUMP_LOAN)
         CUMP_ADD(CUMP_MEMBER_AT(cump_self)->fencing_bytes, step * lease->size);
 }
@@ -88,38 +90,26 @@ static void enqueue(struct cump_lease *lease)
     fifo->last = lease;
 }
 
-enum caller { QUICK_CALL, THOROUGH_CALL, JANITOR };
-
-/* Only the thread that met the capture can tell that it is over, unless that thread has ended. The janitor
- * never tries, because it could not know of a capture that has begun since. */
-static bool may_unpark(const struct cump_lease *lease, enum caller caller)
-{
-    return caller != JANITOR && (lease->parked_by == syscall(SYS_gettid) ||
-                                 syscall(SYS_tgkill, getpid(), lease->parked_by, 0) < 0);
-}
-
-static bool has_waited(struct cump_lease *lease, enum caller caller)
+static bool has_waited(struct cump_lease *lease, bool is_quick)
 {
     switch (lease->state) {
-    case CUMP_LEASE_PARKED:
-        return may_unpark(lease, caller) && lease->fenced_by->fence(lease);
     case CUMP_LEASE_FENCED:
         return lease->fenced_by->has_passed_fence(lease);
     case CUMP_LEASE_IN_FLIGHT:
         return cump_signal_has_landed(&lease->signal, cump_self) ||
-               (caller != QUICK_CALL && cump_now() - lease->since > SUSPECT_AFTER &&
+               (!is_quick && cump_now() - lease->since > SUSPECT_AFTER &&
                 cump_signal_is_doomed(&lease->signal));
     default:
         return !cump_record_is_live(lease->object);
     }
 }
 
-static void advance(enum cump_lease_state state, enum caller caller, bool past_the_first)
+static void advance(enum cump_lease_state state, bool past_the_first)
 {
     struct fifo *fifo = &release.waiting[state];
     struct cump_lease *previous = NULL;
     for (struct cump_lease *lease = fifo->first; lease; lease = previous ? previous->next : fifo->first) {
-        if (!has_waited(lease, caller)) {
+        if (!has_waited(lease, !past_the_first)) {
             if (!past_the_first)
                 return;
             previous = lease;
@@ -129,16 +119,11 @@ static void advance(enum cump_lease_state state, enum caller caller, bool past_t
         if (fifo->last == lease)
             fifo->last = previous;
         count(lease, -1);
-        if (state == CUMP_LEASE_PARKED) {
-            lease->state = CUMP_LEASE_FENCED;
-            cump_release_begin(lease);
-        } else {
-            make_due(lease);
-        }
+        make_due(lease);
     }
 }
 
-static void collect(enum caller caller, bool is_thorough)
+static void collect(bool is_thorough)
 {
     if (is_thorough)
         pthread_mutex_lock(&release.lock);
@@ -149,12 +134,50 @@ static void collect(enum caller caller, bool is_thorough)
         next = lease->next;
         enqueue(lease);
     }
-    advance(CUMP_LEASE_PARKED, caller, is_thorough);
-    advance(CUMP_LEASE_FENCED, caller, is_thorough);
-    advance(CUMP_LEASE_IN_FLIGHT, caller, is_thorough);
+    advance(CUMP_LEASE_FENCED, is_thorough);
+    advance(CUMP_LEASE_IN_FLIGHT, is_thorough);
     if (is_thorough || loans_ended != release.loans_seen)
-        advance(CUMP_LEASE_LENT, caller, true);
+        advance(CUMP_LEASE_LENT, true);
     release.loans_seen = loans_ended;
+    pthread_mutex_unlock(&release.lock);
+}
+
+static void unpark(struct cump_lease *lease)
+{
+    count(lease, -1);
+    lease->state = CUMP_LEASE_FENCED;
+    cump_release_begin(lease);
+}
+
+/* For the janitor: fences the parked leases if it now can, and otherwise drains their GPUs once that pays. */
+static void see_to_parked(void)
+{
+    struct fifo *fifo = &release.waiting[CUMP_LEASE_PARKED];
+    pthread_mutex_lock(&release.lock);
+    struct cump_lease *parked = fifo->first;
+    *fifo = (struct fifo){0};
+    pthread_mutex_unlock(&release.lock);
+
+    uint64_t bytes = 0;
+    int64_t oldest = CUMP_FOREVER;
+    bool may_fence = true;
+    for (struct cump_lease **link = &parked, *lease; (lease = *link);) {
+        if (may_fence && !lease->needs_drain && (may_fence = lease->fenced_by->fence(lease))) {
+            *link = lease->next;
+            unpark(lease);
+        } else {
+            bytes += lease->size;
+            oldest = CUMP_MIN(oldest, lease->since);
+            link = &lease->next;
+        }
+    }
+    bool is_drained = parked && (bytes >= DRAIN_AT_BYTES || cump_now() - oldest >= DRAIN_AFTER) &&
+                      parked->fenced_by->drain(parked);
+    pthread_mutex_lock(&release.lock);
+    for (struct cump_lease *next; parked; parked = next) {
+        next = parked->next;
+        (is_drained ? unpark : enqueue)(parked);
+    }
     pthread_mutex_unlock(&release.lock);
 }
 
@@ -165,15 +188,14 @@ bool cump_release_awaits_device(void)
 
 static bool is_anything_waiting(void)
 {
-    return cump_release_awaits_device() || CUMP_LOAD(release.counts[CUMP_LEASE_PARKED]) ||
-           CUMP_LOAD(release.counts[CUMP_LEASE_LENT]);
+    return cump_release_awaits_device() || CUMP_LOAD(release.counts[CUMP_LEASE_LENT]);
 }
 
 void cump_release_collect(enum cump_effort effort)
 {
     CUMP_STORE(release.calls, CUMP_LOAD(release.calls) + 1);
     if (is_anything_waiting())
-        collect(effort == CUMP_QUICK ? QUICK_CALL : THOROUGH_CALL, effort == CUMP_THOROUGH);
+        collect(effort == CUMP_THOROUGH);
 }
 
 int cump_release_lock(struct cump_wait *wait)
@@ -205,7 +227,7 @@ static int drop_due_holds(struct cump_wait *wait)
 
 int cump_release_flush(struct cump_wait *wait)
 {
-    /* Twice: a parked lease has two steps to take, and a dropped hold may end a loan. */
+    /* Twice: a dropped hold may end a loan. */
     int status = CUMP_OK;
     for (int round = 0; round < 2 && status == CUMP_OK; round++) {
         cump_release_collect(CUMP_THOROUGH);
@@ -255,7 +277,8 @@ void cump_release_dismiss_sweeper(void)
 static bool has_work(void)
 {
     return cump_release_awaits_device() || __atomic_load_n(&release.due, __ATOMIC_SEQ_CST) ||
-           __atomic_load_n(&release.incoming, __ATOMIC_SEQ_CST) || CUMP_LOAD(release.returned);
+           __atomic_load_n(&release.incoming, __ATOMIC_SEQ_CST) || CUMP_LOAD(release.returned) ||
+           CUMP_LOAD(release.counts[CUMP_LEASE_PARKED]);
 }
 
 /* Does for an idle or blocked process what its next call would, and stays out of a busy one's way. */
@@ -280,8 +303,11 @@ static void *run_janitor(void *unused)
             next_thorough = now + THOROUGH_TICK;
             cump_member_check_keeper();
         }
-        if (is_thorough || !is_busy) {
-            collect(JANITOR, is_thorough);
+        bool has_parked = CUMP_LOAD(release.counts[CUMP_LEASE_PARKED]) > 0;
+        if (is_thorough || !is_busy || has_parked) {
+            collect(is_thorough);
+            if (has_parked)
+                see_to_parked();
             if (CUMP_LOAD(release.due))
                 drop_due_holds(&wait);
             if (CUMP_LOAD(release.returned))

@@ -23,6 +23,9 @@ static int lock_with_room(cump_ref queue, uint64_t bytes, struct cump_wait *wait
             return cump_graph_finish(status);
         if (cump_queue_admits(queue, bytes))
             break;
+        cump_queue_end_orphans(queue, bytes);
+        if (cump_queue_admits(queue, bytes))
+            break;
         status = cump_await_bell(&CUMP_QUEUE_AT(queue)->writable, false, &since, wait);
     }
     return status;
@@ -75,8 +78,7 @@ int cump_send_reserve(struct cump_parcel *parcel, struct cump_wait *wait)
     struct cump_lease *flight = cump_lease_new();
     int status = flight ? lock_with_room(queue, parcel->bytes, wait) : CUMP_NO_MEMORY;
     if (status == CUMP_OK) {
-        if (!parcel->queue->has_put)
-            cump_hold_set_flags(parcel->queue->hold, CUMP_HOLD_PRODUCER);
+        cump_hold_change_flags(parcel->queue->hold, CUMP_HOLD_PRODUCER | CUMP_HOLD_HAS_PUT, 0);
         status = cump_queue_reserve(queue, cump_self, parcel->bytes, &hold);
         if (status < 0)
             cump_graph_finish(status);
@@ -87,7 +89,6 @@ int cump_send_reserve(struct cump_parcel *parcel, struct cump_wait *wait)
     }
     /* A death from here on finds the message among this member's holds, and gives its room back. */
     cump_ledger_commit();
-    parcel->queue->has_put = true;
     cump_lease_bind(flight, hold);
     parcel->flight = flight;
 
@@ -134,7 +135,7 @@ int cump_send_publish(struct cump_parcel *parcel, struct cump_wait *wait)
     message->gpus = parcel->gpus;
     message->lane = parcel->lane;
     message->tag = parcel->tag;
-    message->is_fragile = parcel->is_fragile;
+    message->has_loan = parcel->has_loan;
     message->signal = flight->signal;
 
     int status = cump_release_lock(wait);

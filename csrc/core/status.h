@@ -16,6 +16,7 @@ enum cump_status {
     CUMP_INVALID = -10,
     CUMP_GONE = -11, /* the object that an id names has been freed */
     CUMP_UNSUPPORTED = -12,
+    CUMP_SOURCE_MOVED = -13, /* a tensor was given other memory while it was being sent */
 };
 
 #define CUMP_DETAIL_BYTES 1024

@@ -97,6 +97,7 @@ static int pursue(struct demand *demand, struct cump_wait *wait)
     uint64_t growth =
         demand->has_made_room ? demand->size : cump_arena_growth(CUMP_LOAD(memory->arena), demand->size);
     cump_graph_unlock();
+    wait->has_waited = true;
 
     if (should_await_fences(memory, demand->size)) {
         if (!demand->await_until)

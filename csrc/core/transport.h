@@ -21,7 +21,7 @@ struct cump_parcel {
     uint32_t cargo_count, attachment_count;
     uint64_t bytes; /* what it counts for against max_bytes */
     uint64_t gpus, lane, tag;
-    bool is_fragile;
+    bool has_loan;
     bool may_use_team;       /* see cump_host_copy */
     struct cump_lease *desk; /* optional: cleared as the message is published */
 
@@ -50,8 +50,10 @@ struct cump_receipt {
 
     struct cump_lease **slots; /* none for a lost message */
     uint32_t slot_count;
-    struct cump_lease *message; /* set if it can be put back */
-    uint64_t tag;               /* set once a message is consumed */
+    struct cump_lease *message; /* set if it has a loan */
+    cump_ref sender;            /* these three are the message's, for putting it back */
+    uint64_t bytes, gpus;
+    uint64_t tag; /* set once a message is consumed */
     bool is_subscription;
     uint32_t losses; /* not 0: no message was taken, and this many were lost since the last report */
     struct cump_lease *inline_slots[CUMP_INLINE_SLOTS];

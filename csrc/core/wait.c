@@ -65,6 +65,7 @@ bool cump_wait_is_interrupted(struct cump_wait *wait)
 
 int cump_wait_through_stall(struct cump_wait *wait, int64_t since)
 {
+    wait->has_waited = true;
     if (cump_wait_is_interrupted(wait))
         return CUMP_INTERRUPTED;
     int64_t now = cump_now();
@@ -131,14 +132,16 @@ void cump_bell_ring(struct cump_bell *bell)
         cump_bell_wake(bell, true);
 }
 
-void cump_bell_sleep(struct cump_bell *bell, uint32_t seen, int64_t duration)
+bool cump_bell_sleep(struct cump_bell *bell, uint32_t seen, int64_t duration)
 {
     if (duration <= 0)
-        return;
+        return false;
     struct timespec span = to_timespec(duration);
     CUMP_ADD(bell->sleepers, 1);
-    syscall(SYS_futex, &bell->rings, FUTEX_WAIT, seen, &span, NULL, 0);
+    bool is_signalled =
+        syscall(SYS_futex, &bell->rings, FUTEX_WAIT, seen, &span, NULL, 0) < 0 && errno == EINTR;
     CUMP_ADD(bell->sleepers, -1);
+    return is_signalled;
 }
 
 enum cump_spin cump_bell_spin(struct cump_bell *bell, uint32_t seen, int64_t duration)

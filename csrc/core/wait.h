@@ -26,6 +26,7 @@ struct cump_wait {
     int64_t deadline;                               /* ns on the monotonic clock */
     bool (*is_interrupted)(struct cump_wait *wait); /* optional; asked after each sleep */
     int64_t checked_at;                             /* when a long wait last asked it; starts at 0 */
+    bool has_waited;                                /* so that a signal may have come meanwhile */
     int64_t grace;                                  /* see cump_wait_through_stall */
 };
 
@@ -57,6 +58,7 @@ void cump_bell_ring(struct cump_bell *bell);
 /* Each returns once `rings` differs from `seen`, or earlier. Spinning is left to one waiter at a time. */
 enum cump_spin { CUMP_NOT_SPUN, CUMP_SILENT, CUMP_RUNG };
 enum cump_spin cump_bell_spin(struct cump_bell *bell, uint32_t seen, int64_t duration);
-void cump_bell_sleep(struct cump_bell *bell, uint32_t seen, int64_t duration);
+/* Says whether a signal cut the sleep short. */
+bool cump_bell_sleep(struct cump_bell *bell, uint32_t seen, int64_t duration);
 
 #endif

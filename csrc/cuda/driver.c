@@ -12,7 +12,7 @@ typedef CUresult proc_finder(const char *name, void **function, int version, cuu
                              CUdriverProcAddressQueryResult *result);
 
 struct cump_driver cump_cu;
-cump_stream_source *cump_current_streams;
+cump_stream_source *cump_find_current_streams;
 
 static struct {
     pthread_mutex_t lock;
@@ -101,6 +101,10 @@ static int describe_gpu(struct cump_gpu *gpu, int ordinal)
     memcpy(gpu->memory.uuid, uuid.bytes, CUMP_UUID_BYTES);
     gpu->is_direct = has[0] && has[1] && has[2] && !driver.is_forced_through_host;
     gpu->can_write_words = has[2];
+    int has_rdma = 0;
+    cump_cu.cuDeviceGetAttribute(&has_rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+                                 gpu->device);
+    gpu->is_rdma_capable = has_rdma;
     return status;
 }
 
@@ -199,6 +203,37 @@ bool cump_gpu_is_forced_through_host(void)
     return driver.is_forced_through_host;
 }
 
+bool cump_gpu_has_driver(void)
+{
+    return CUMP_LOAD(driver.is_loaded) && !driver.was_forked;
+}
+
+bool cump_gpu_fences_streams(void)
+{
+    return cump_gpu_has_driver() && !cump_cu.record_context_event;
+}
+
+bool cump_gpu_has_context(struct cump_gpu *gpu)
+{
+    unsigned flags = 0;
+    int is_active = 0;
+    if (CUMP_LOAD(gpu->context))
+        return true;
+    cump_cu.cuDevicePrimaryCtxGetState(gpu->device, &flags, &is_active);
+    return is_active && !CUMP_LOAD(gpu->visitors);
+}
+
+bool cump_gpu_is_in_other_context(struct cump_gpu *gpu)
+{
+    CUcontext current = NULL;
+    CUdevice device = 0;
+    if (cump_cu.cuCtxGetCurrent(&current) != CUDA_SUCCESS || !current || current == CUMP_LOAD(gpu->context))
+        return false;
+    if (cump_cu.cuCtxGetDevice(&device) != CUDA_SUCCESS || device != gpu->device)
+        return false;
+    return cump_gpu_open(&gpu->memory) < 0 || current != gpu->context;
+}
+
 int cump_scope_enter_context(struct cump_scope *scope, CUcontext context)
 {
     *scope = (struct cump_scope){.mode = CU_STREAM_CAPTURE_MODE_RELAXED};
@@ -266,6 +301,34 @@ int cump_scope_enter(struct cump_scope *scope, struct cump_gpu *gpu)
     return status < 0 ? status : cump_scope_enter_context(scope, gpu ? gpu->context : NULL);
 }
 
+int cump_scope_enter_stream(struct cump_scope *scope, struct cump_gpu *gpu, void *stream)
+{
+    bool is_default = !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+    bool stays = is_default && refuse_after_fork() == CUMP_OK && cump_gpu_is_in_other_context(gpu);
+    int status = cump_scope_enter(scope, stays ? NULL : gpu);
+    scope->is_in_other_context = stays;
+    return status;
+}
+
+CUevent cump_gpu_take_event(struct cump_gpu *gpu)
+{
+    pthread_mutex_lock(&gpu->events_lock);
+    CUevent event = gpu->spare_count > 0 ? gpu->spare_events[--gpu->spare_count] : NULL;
+    pthread_mutex_unlock(&gpu->events_lock);
+    return event || cump_cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS ? event : NULL;
+}
+
+void cump_gpu_return_event(struct cump_gpu *gpu, CUevent event)
+{
+    pthread_mutex_lock(&gpu->events_lock);
+    bool has_room = gpu->spare_count < CUMP_SPARE_EVENTS;
+    if (has_room)
+        gpu->spare_events[gpu->spare_count++] = event;
+    pthread_mutex_unlock(&gpu->events_lock);
+    if (!has_room)
+        cump_cu.cuEventDestroy(event);
+}
+
 static bool answers(struct cump_gpu *gpu)
 {
     struct cump_scope scope;
@@ -292,11 +355,12 @@ static void resume_child(void)
     pthread_mutex_init(&driver.lock, NULL);
     driver.was_forked = driver.is_loaded;
     cump_allocations_resume_child();
+    cump_captures_resume_child();
 }
 
 void cump_gpu_install(cump_stream_source *current_streams)
 {
-    cump_current_streams = current_streams;
+    cump_find_current_streams = current_streams;
     cump_devices = (struct cump_devices){
         .find = find_by_uuid, .tidy = cump_allocations_tidy, .resume_child = resume_child};
 }

@@ -16,10 +16,12 @@
     X(cuDeviceGetUuid)                   \
     X(cuDeviceGetAttribute)              \
     X(cuDeviceTotalMem)                  \
+    X(cuDeviceCanAccessPeer)             \
+    X(cuDevicePrimaryCtxGetState)        \
     X(cuDevicePrimaryCtxRetain)          \
     X(cuDevicePrimaryCtxRelease)         \
     X(cuCtxGetCurrent)                   \
-    X(cuCtxSynchronize)                  \
+    X(cuCtxGetDevice)                    \
     X(cuCtxSetCurrent)                   \
     X(cuThreadExchangeStreamCaptureMode) \
     X(cuStreamCreate)                    \
@@ -77,7 +79,8 @@ static inline int cump_driver_check(CUresult result, const char *call)
 struct cump_gpu {
     struct cump_memory memory;
     CUdevice device;
-    bool is_direct;
+    bool is_direct, is_rdma_capable;
+    uint32_t visitors; /* atomic: copies for which cump has made a context that it will not keep */
 
     pthread_mutex_t lock; /* for what follows, each made on first use */
     CUcontext context;    /* atomic: the primary one, kept for good */
@@ -113,11 +116,13 @@ static inline char *cump_address_of(CUdeviceptr pointer)
  * With no GPU it does only the second. Leave only after entering has succeeded. */
 struct cump_scope {
     CUcontext outer;
-    bool has_switched;
+    bool has_switched, is_in_other_context;
     CUstreamCaptureMode mode;
 };
 int cump_scope_enter(struct cump_scope *scope, struct cump_gpu *gpu);
 int cump_scope_enter_context(struct cump_scope *scope, CUcontext context);
+/* For work on a caller's stream. The default streams are the current context's, which may be a green one. */
+int cump_scope_enter_stream(struct cump_scope *scope, struct cump_gpu *gpu, void *stream);
 void cump_scope_leave(struct cump_scope *scope);
 
 /* This process's GPUs in turn, from NULL to NULL. The driver must be loaded. */
@@ -125,20 +130,39 @@ struct cump_gpu *cump_gpu_after(struct cump_gpu *gpu);
 
 int cump_gpu_open(struct cump_memory *memory);
 bool cump_gpu_is_broken(struct cump_memory *memory);
-extern cump_stream_source *cump_current_streams;
+extern cump_stream_source *cump_find_current_streams;
 
-/* segment.c. Pinning needs a scope, and is only ever an optimisation. */
+/* Whether anything in this process has opened the GPU's primary context. */
+bool cump_gpu_has_context(struct cump_gpu *gpu);
+
+/* Whether this thread's current context is on that GPU, and is not its primary one. */
+bool cump_gpu_is_in_other_context(struct cump_gpu *gpu);
+
+/* Both need a scope. The first returns NULL if the driver has no event to give. */
+CUevent cump_gpu_take_event(struct cump_gpu *gpu);
+void cump_gpu_return_event(struct cump_gpu *gpu, CUevent event);
+
+/* segment.c. Pinning is only ever an optimisation. */
 extern const struct cump_memory_ops cump_gpu_ops;
 void cump_gpu_pin(struct cump_gpu *gpu, struct cump_mapping *host_mapping);
-bool cump_gpu_register(void *start, size_t bytes, unsigned flags);
+bool cump_gpu_register(struct cump_gpu *gpu, void *start, size_t bytes, unsigned flags);
+
+/* capture.c. The first three need a scope. Recording gives false where it might harm a capture, or has
+ * failed. */
+bool cump_stream_is_capturing(void *stream);
+bool cump_record_on_context(struct cump_gpu *gpu, CUevent event);
+bool cump_record_on_stream(void *stream, CUevent event);
+int cump_gpu_drain(struct cump_gpu *gpu);
+void cump_captures_resume_child(void);
 
 /* fence.c */
-bool cump_stream_is_capturing(void *stream);
 bool cump_fence_set(struct cump_lease *lease);
+bool cump_fence_drain(const struct cump_lease *leases);
 bool cump_fence_has_passed(struct cump_lease *lease);
 
-/* gather.c: queues copies within one GPU, in as few launches as it can. Needs a scope. */
-int cump_gather(struct cump_gpu *gpu, CUstream stream, const struct cump_extent *extents, size_t count);
+/* gather.c: queues copies within one GPU, in as few launches as it can. */
+int cump_gather(struct cump_gpu *gpu, const struct cump_scope *scope, CUstream stream,
+                const struct cump_extent *extents, size_t count);
 
 /* lend.c */
 bool cump_allocations_tidy(bool at_once);

@@ -1,132 +1,136 @@
 /* The release fence: events that pass once every kernel that could still read a dropped tensor has run.
  *
- * The context fence covers all of the context's streams with one event, but recording it breaks a graph
- * capture on any thread. The stream fence covers only the streams that it is told of, and breaks none.
+ * The context fence covers all of the context's streams with one event. The stream fence covers only the
+ * streams that it is told of. Where neither can be set, the lease is parked, and a drain stands in for them.
  */
 #include "driver.h"
 
 #include <stdlib.h>
 
-bool cump_stream_is_capturing(void *stream)
+/* Page-locked memory is so for every context, and not only for those that cump has opened. */
+static bool may_be_reading(struct cump_gpu *gpu, const struct cump_memory *memory)
 {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    CUresult result = cump_cu.cuStreamIsCapturing(stream, &capture);
-    return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    return memory == &gpu->memory || (memory == &cump_host_memory && cump_gpu_has_context(gpu));
 }
 
-static int add_streams(struct cump_lease *lease, void *const *streams, int count)
+/* False if the streams may be others than the handles say. */
+static bool note_current_streams(struct cump_gpu *gpu, struct cump_lease *lease, bool *is_complete)
 {
-    int status = CUMP_OK;
-    for (int i = 0; i < count && status == CUMP_OK; i++)
-        status = cump_lease_add_stream(lease, streams[i]);
-    return status;
+    struct cump_current_streams current;
+    cump_find_current_streams(gpu->memory.ordinal, &current);
+    *is_complete = current.is_complete;
+    if (current.count == 0)
+        current.handles[current.count++] = NULL;
+    bool is_noted = !cump_gpu_is_in_other_context(gpu);
+    for (int i = 0; i < current.count && is_noted; i++)
+        is_noted = cump_lease_add_stream(lease, gpu->memory.ordinal, current.handles[i]) == CUMP_OK;
+    return is_noted;
 }
 
-int cump_gpu_note_streams(struct cump_lease *lease)
+void cump_gpu_hand_out(struct cump_lease *lease)
 {
     CUMP_STORE(lease->is_handed_out, true);
-    if (lease->memory->ordinal == CUMP_HOST || cump_cu.record_context_event)
-        return CUMP_OK;
-    void *streams[CUMP_MAX_CURRENT_STREAMS];
-    return add_streams(lease, streams, cump_current_streams(lease->memory->ordinal, streams));
+    if (!cump_gpu_fences_streams())
+        return;
+    bool is_complete; /* the frameworks that need the GIL note their own streams as they wrap the memory */
+    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu; gpu = cump_gpu_after(gpu))
+        if (may_be_reading(gpu, lease->memory) && !note_current_streams(gpu, lease, &is_complete))
+            CUMP_STORE(lease->needs_drain, true);
 }
 
-static CUevent take_event(struct cump_gpu *gpu)
+int cump_gpu_note_stream(struct cump_lease *lease, int ordinal, void *stream)
 {
-    pthread_mutex_lock(&gpu->events_lock);
-    CUevent event = gpu->spare_count > 0 ? gpu->spare_events[--gpu->spare_count] : NULL;
-    pthread_mutex_unlock(&gpu->events_lock);
-    return event || cump_cu.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING) == CUDA_SUCCESS ? event : NULL;
+    struct cump_memory *memory = NULL;
+    CUMP_STORE(lease->is_handed_out, true);
+    int status = cump_memory_of_ordinal(ordinal, &memory);
+    if (status < 0 || memory == &cump_host_memory || !cump_gpu_fences_streams())
+        return status;
+    if (cump_gpu_is_in_other_context(cump_gpu_of(memory)))
+        CUMP_STORE(lease->needs_drain, true);
+    return cump_lease_add_stream(lease, ordinal, stream);
 }
 
-static void return_last_event(struct cump_lease *lease)
-{
-    struct cump_fence fence = lease->fences[--lease->fence_count];
-    struct cump_gpu *gpu = cump_gpu_of(fence.device);
-    pthread_mutex_lock(&gpu->events_lock);
-    bool has_room = gpu->spare_count < CUMP_SPARE_EVENTS;
-    if (has_room)
-        gpu->spare_events[gpu->spare_count++] = fence.event;
-    pthread_mutex_unlock(&gpu->events_lock);
-    if (!has_room)
-        cump_cu.cuEventDestroy(fence.event);
-}
-
-/* Adds an event behind one stream's work, or the whole context's. */
-static bool record(struct cump_gpu *gpu, struct cump_lease *lease, void *stream)
+/* Adds an event behind one stream's work or, with no stream, the whole context's. */
+static bool record(struct cump_gpu *gpu, struct cump_lease *lease, const struct cump_stream *stream)
 {
     struct cump_fence *fences = realloc(lease->fences, (lease->fence_count + 1) * sizeof *fences);
     lease->fences = fences ? fences : lease->fences;
-    CUevent event = fences ? take_event(gpu) : NULL;
-    if (!event)
-        return false;
-    fences[lease->fence_count++] = (struct cump_fence){&gpu->memory, event};
-    CUresult result = cump_cu.record_context_event ? cump_cu.record_context_event(gpu->context, event)
-                                                   : cump_cu.cuEventRecord(event, stream);
-    if (result != CUDA_SUCCESS)
-        return_last_event(lease);
-    return result == CUDA_SUCCESS;
-}
-
-static bool fence_gpu(struct cump_gpu *gpu, struct cump_lease *lease)
-{
-    void *current[CUMP_MAX_CURRENT_STREAMS];
-    uint32_t current_count = (uint32_t)cump_current_streams(gpu->memory.ordinal, current);
-    bool covers_context = cump_cu.record_context_event != NULL;
-    uint32_t count =
-        current_count + (covers_context || lease->memory != &gpu->memory ? 0 : lease->stream_count);
     struct cump_scope scope;
-    if (cump_scope_enter(&scope, gpu) < 0)
-        return cump_gpu_is_broken(&gpu->memory);
-
-    bool is_capturing = false;
-    for (uint32_t i = 0; i < count; i++)
-        is_capturing |=
-            cump_stream_is_capturing(i < current_count ? current[i] : lease->streams[i - current_count]);
-    bool is_set = !is_capturing;
-    for (uint32_t i = 0; is_set && i < (covers_context ? 1 : count); i++) {
-        void *stream = covers_context      ? NULL
-                       : i < current_count ? current[i]
-                                           : lease->streams[i - current_count];
-        /* Twice, so that a passing failure does not park the lease with a thread that may never call again.
-         */
-        is_set = record(gpu, lease, stream);
-        is_set = is_set || record(gpu, lease, stream);
-    }
+    if (!fences || cump_scope_enter(&scope, gpu) < 0)
+        return false;
+    CUevent event = cump_gpu_take_event(gpu);
+    bool is_set =
+        event && (stream ? cump_record_on_stream(stream->handle, event) : cump_record_on_context(gpu, event));
+    if (is_set)
+        fences[lease->fence_count++] = (struct cump_fence){&gpu->memory, event};
+    else if (event)
+        cump_gpu_return_event(gpu, event);
     cump_scope_leave(&scope);
-    /* The streams that are current now may not be when a parked lease is tried again. */
-    if (!is_set && !covers_context && lease->memory == &gpu->memory)
-        add_streams(lease, current, (int)current_count);
-    return is_set || (!is_capturing && cump_gpu_is_broken(&gpu->memory));
+    return is_set;
 }
 
-/* Any GPU may be reading page-locked host memory. One with no context here has never been given any. */
-bool cump_fence_set(struct cump_lease *lease)
+static bool fence_streams(struct cump_lease *lease)
 {
     bool is_set = true;
-    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu && is_set; gpu = cump_gpu_after(gpu))
-        if (CUMP_LOAD(gpu->context) && (lease->memory == &gpu->memory || lease->memory == &cump_host_memory))
-            is_set = fence_gpu(gpu, lease);
+    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu && is_set; gpu = cump_gpu_after(gpu)) {
+        bool is_complete = true;
+        if (may_be_reading(gpu, lease->memory))
+            is_set = note_current_streams(gpu, lease, &is_complete) && is_complete;
+    }
+    for (uint32_t i = 0; i < lease->stream_count && is_set; i++) {
+        struct cump_memory *memory = NULL;
+        is_set = cump_memory_of_ordinal(lease->streams[i].ordinal, &memory) == CUMP_OK &&
+                 record(cump_gpu_of(memory), lease, &lease->streams[i]);
+    }
+    /* Whoever tried again would be another thread, with other streams. */
+    lease->needs_drain = !is_set;
     return is_set;
+}
+
+bool cump_fence_set(struct cump_lease *lease)
+{
+    if (CUMP_LOAD(lease->needs_drain))
+        return false;
+    if (cump_gpu_fences_streams())
+        return fence_streams(lease);
+    bool is_set = true;
+    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu && is_set; gpu = cump_gpu_after(gpu))
+        if (may_be_reading(gpu, lease->memory))
+            is_set = record(gpu, lease, NULL);
+    return is_set;
+}
+
+bool cump_fence_drain(const struct cump_lease *leases)
+{
+    uint64_t ordinals = 0;
+    for (const struct cump_lease *lease = leases; lease; lease = lease->next) {
+        for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu; gpu = cump_gpu_after(gpu))
+            if (!(ordinals >> gpu->memory.ordinal & 1) && may_be_reading(gpu, lease->memory))
+                ordinals |= 1ULL << gpu->memory.ordinal;
+        for (uint32_t i = 0; i < lease->stream_count; i++)
+            ordinals |= 1ULL << lease->streams[i].ordinal;
+    }
+    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu; gpu = cump_gpu_after(gpu))
+        if (ordinals >> gpu->memory.ordinal & 1 && cump_gpu_drain(gpu) < 0 &&
+            !cump_gpu_is_broken(&gpu->memory))
+            return false;
+    return true;
 }
 
 bool cump_fence_has_passed(struct cump_lease *lease)
 {
-    while (lease->fence_count > 0) {
+    for (; lease->fence_count > 0; lease->fence_count--) {
         struct cump_fence fence = lease->fences[lease->fence_count - 1];
         struct cump_scope scope;
         CUresult result = CUDA_ERROR_UNKNOWN;
         if (cump_scope_enter(&scope, cump_gpu_of(fence.device)) == CUMP_OK) {
             result = cump_cu.cuEventQuery(fence.event);
             if (result == CUDA_SUCCESS)
-                return_last_event(lease);
+                cump_gpu_return_event(cump_gpu_of(fence.device), fence.event);
             cump_scope_leave(&scope);
         }
-        if (result == CUDA_SUCCESS)
-            continue;
-        if (result == CUDA_ERROR_NOT_READY || !cump_gpu_is_broken(fence.device))
+        if (result == CUDA_ERROR_NOT_READY || (result != CUDA_SUCCESS && !cump_gpu_is_broken(fence.device)))
             return false;
-        lease->fence_count--;
     }
     return true;
 }

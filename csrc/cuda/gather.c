@@ -118,9 +118,12 @@ static int launch(CUfunction kernel, CUstream stream, struct table *table)
     return status;
 }
 
-int cump_gather(struct cump_gpu *gpu, CUstream stream, const struct cump_extent *extents, size_t count)
+int cump_gather(struct cump_gpu *gpu, const struct cump_scope *scope, CUstream stream,
+                const struct cump_extent *extents, size_t count)
 {
-    CUfunction kernel = count >= FEWEST_WORTH_A_KERNEL ? find_kernel(gpu) : NULL;
+    /* The kernel is loaded in the primary context. */
+    CUfunction kernel =
+        count >= FEWEST_WORTH_A_KERNEL && !scope->is_in_other_context ? find_kernel(gpu) : NULL;
     struct table table;
     table.count = table.chunks = 0;
     int status = CUMP_OK;

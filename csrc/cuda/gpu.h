@@ -7,8 +7,13 @@
 
 #define CUMP_MAX_CURRENT_STREAMS 8
 
-/* Lists the calling thread's current stream in each framework, and returns how many. */
-typedef int cump_stream_source(int ordinal, void *streams[CUMP_MAX_CURRENT_STREAMS]);
+/* The calling thread's current stream in each framework. */
+struct cump_current_streams {
+    int count;
+    void *handles[CUMP_MAX_CURRENT_STREAMS];
+    bool is_complete; /* false if some framework could not be asked just now */
+};
+typedef void cump_stream_source(int ordinal, struct cump_current_streams *streams);
 
 /* Plugs GPUs into the core. It touches neither the driver nor a GPU. */
 void cump_gpu_install(cump_stream_source *current_streams);
@@ -19,6 +24,9 @@ struct cump_driver_report {
 };
 int cump_gpu_describe_driver(struct cump_driver_report *report);
 
+/* Whether cump has loaded the driver, and can use it. */
+bool cump_gpu_has_driver(void);
+
 /* The host's memory for CUMP_HOST. No context is made. */
 int cump_memory_of_ordinal(int ordinal, struct cump_memory **memory);
 
@@ -26,8 +34,19 @@ int cump_memory_of_ordinal(int ordinal, struct cump_memory **memory);
 bool cump_gpu_is_direct(const struct cump_memory *memory);
 bool cump_gpu_is_forced_through_host(void);
 
-/* Says that a lease's memory is being handed out, and notes the current streams for the stream fence. */
-int cump_gpu_note_streams(struct cump_lease *lease);
+/* Says that a framework is being given a lease's memory, so that its release needs a fence. */
+void cump_gpu_hand_out(struct cump_lease *lease);
+
+/* The stream fence covers the streams current then and at the release, and those noted with this. */
+bool cump_gpu_fences_streams(void);
+int cump_gpu_note_stream(struct cump_lease *lease, int ordinal, void *stream);
+
+/* A framework counts each graph capture before it begins and after it ends, or says that it never will. */
+void cump_captures_count(int step);
+void cump_captures_expect_unseen(void);
+
+/* Waits for the work queued so far on every stream of a GPU, and breaks no capture. */
+int cump_gpu_await_idle(struct cump_memory *memory);
 
 /* One piece of a message. With no bytes, it only makes the message wait for `stream`. */
 struct cump_copy {

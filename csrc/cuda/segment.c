@@ -26,7 +26,9 @@ static int create(struct cump_memory *memory, uint64_t *size)
 {
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                       .requestedHandleTypes = SHAREABLE,
-                                      .location = location_of(memory)};
+                                      .location = location_of(memory),
+                                      .allocFlags.gpuDirectRDMACapable =
+                                          cump_gpu_of(memory)->is_rdma_capable};
     CUmemGenericAllocationHandle handle = 0;
     struct cump_scope scope;
     size_t unit = 1;
@@ -51,6 +53,20 @@ static int create(struct cump_memory *memory, uint64_t *size)
     return fd;
 }
 
+/* A framework enables peer access for what cudaMalloc gives, and then copies straight from any pointer. This
+ * memory needs each peer named. One that refuses, as a ninth peer may, could not have been enabled either. */
+static void admit_peers(struct cump_gpu *owner, CUdeviceptr base, size_t size)
+{
+    for (struct cump_gpu *peer = cump_gpu_after(NULL); peer; peer = cump_gpu_after(peer)) {
+        CUmemAccessDesc access = {location_of(&peer->memory), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        int can_reach = 0;
+        if (peer != owner &&
+            cump_cu.cuDeviceCanAccessPeer(&can_reach, peer->device, owner->device) == CUDA_SUCCESS &&
+            can_reach)
+            cump_cu.cuMemSetAccess(base, size, &access, 1);
+    }
+}
+
 static int map(struct cump_mapping *mapping, int fd, bool is_new)
 {
     (void)is_new;
@@ -73,8 +89,10 @@ static int map(struct cump_mapping *mapping, int fd, bool is_new)
         goto unreserve;
     status = CUMP_CU(cuMemSetAccess, base, mapping->size, &access, 1);
     mapping->base = cump_address_of(base);
-    if (status == CUMP_OK)
+    if (status == CUMP_OK) {
+        admit_peers(cump_gpu_of(mapping->memory), base, mapping->size);
         goto release; /* the mapping keeps the allocation */
+    }
     cump_cu.cuMemUnmap(base, mapping->size);
 unreserve:
     cump_cu.cuMemAddressFree(base, mapping->size);
@@ -95,9 +113,13 @@ static void unmap(const struct cump_mapping *mapping)
     cump_scope_leave(&scope);
 }
 
-bool cump_gpu_register(void *start, size_t bytes, unsigned flags)
+bool cump_gpu_register(struct cump_gpu *gpu, void *start, size_t bytes, unsigned flags)
 {
+    struct cump_scope scope;
+    if (cump_scope_enter(&scope, gpu) < 0)
+        return false;
     CUresult result = cump_cu.cuMemHostRegister(start, bytes, flags | CU_MEMHOSTREGISTER_PORTABLE);
+    cump_scope_leave(&scope);
     madvise(start, bytes, MADV_DOFORK); /* a forked child must find it mapped, whatever the driver prefers */
     return result == CUDA_SUCCESS || result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
 }
@@ -108,7 +130,7 @@ void cump_gpu_pin(struct cump_gpu *gpu, struct cump_mapping *host_mapping)
     if (!host_mapping || CUMP_LOAD(host_mapping->pinned_by))
         return;
     pthread_mutex_lock(&lock);
-    if (!host_mapping->pinned_by && cump_gpu_register(host_mapping->base, host_mapping->size, 0))
+    if (!host_mapping->pinned_by && cump_gpu_register(gpu, host_mapping->base, host_mapping->size, 0))
         CUMP_STORE(host_mapping->pinned_by, &gpu->memory);
     pthread_mutex_unlock(&lock);
 }
@@ -130,6 +152,7 @@ const struct cump_memory_ops cump_gpu_ops = {
     .open = cump_gpu_open,
     .unpin = unpin,
     .fence = cump_fence_set,
+    .drain = cump_fence_drain,
     .has_passed_fence = cump_fence_has_passed,
     .is_broken = cump_gpu_is_broken,
 };

@@ -62,7 +62,7 @@ static int queue_copies(enum direction direction, CUstream stream, const struct 
 }
 
 /* Waits even after a failure, because what was queued before it still writes to the caller's memory. */
-static int drain(CUstream stream, int status)
+static int await_copies(CUstream stream, int status)
 {
     int drained = CUMP_DEVICE;
     for (int attempt = 0; attempt < 3 && drained < 0; attempt++)
@@ -78,7 +78,7 @@ static int copy_and_wait(struct cump_gpu *gpu, enum direction direction, struct 
     if (status < 0)
         return status;
     cump_gpu_pin(gpu, host_mapping);
-    status = drain(gpu->stream, queue_copies(direction, gpu->stream, extents, count));
+    status = await_copies(gpu->stream, queue_copies(direction, gpu->stream, extents, count));
     cump_scope_leave(&scope);
     return status;
 }
@@ -92,7 +92,7 @@ static CUdeviceptr find_words(struct cump_gpu *gpu)
     uint64_t *words = cump_ledger->ready_words[cump_ref_index(cump_self)];
     pthread_mutex_lock(&gpu->lock);
     if (!gpu->words &&
-        cump_gpu_register(words, CUMP_READY_WORDS * sizeof *words, CU_MEMHOSTREGISTER_DEVICEMAP) &&
+        cump_gpu_register(gpu, words, CUMP_READY_WORDS * sizeof *words, CU_MEMHOSTREGISTER_DEVICEMAP) &&
         cump_cu.cuMemHostGetDevicePointer(&pointer, words, 0) == CUDA_SUCCESS)
         CUMP_STORE(gpu->words, pointer);
     pthread_mutex_unlock(&gpu->lock);
@@ -106,7 +106,7 @@ static int close_stream(struct cump_gpu *gpu, CUstream stream, const struct cump
     CUdeviceptr word = words + signal->words[i] * sizeof(uint64_t);
     if (words && cump_cu.cuStreamWriteValue64(stream, word, signal->ticket, 0) == CUDA_SUCCESS)
         return CUMP_OK;
-    int status = drain(stream, CUMP_OK);
+    int status = await_copies(stream, CUMP_OK);
     cump_signal_land(signal, i); /* a stream that cannot be waited for runs nothing more */
     return status;
 }
@@ -118,7 +118,8 @@ struct job {
     struct cump_extent *extents; /* scratch, as long as `copies` */
 };
 
-static int feed_stream(const struct job *job, struct cump_gpu *gpu, CUstream stream)
+static int feed_stream(const struct job *job, struct cump_gpu *gpu, const struct cump_scope *scope,
+                       CUstream stream)
 {
     int status = CUMP_OK;
     for (uint32_t i = 0; i < job->parcel->cargo_count && status == CUMP_OK; i++) {
@@ -129,7 +130,7 @@ static int feed_stream(const struct job *job, struct cump_gpu *gpu, CUstream str
             cump_gpu_pin(gpu, cargo->mapping);
             status = queue_copies(DOWNLOAD, stream, job->extents, count);
         } else if (count > 0) {
-            status = cump_gather(gpu, stream, job->extents, count);
+            status = cump_gather(gpu, scope, stream, job->extents, count);
         }
     }
     return status;
@@ -140,7 +141,7 @@ static int run_stream(const struct job *job, const struct streams *streams, uint
     const struct cump_signal *signal = &job->parcel->flight->signal;
     struct cump_gpu *gpu = cump_gpu_of(streams->gpus[i]);
     struct cump_scope scope;
-    int status = cump_scope_enter(&scope, gpu);
+    int status = cump_scope_enter_stream(&scope, gpu, streams->handles[i]);
     if (status < 0) {
         cump_signal_land(signal, i);
         return status;
@@ -150,7 +151,7 @@ static int run_stream(const struct job *job, const struct streams *streams, uint
         status = CUMP_FAIL(CUMP_DEVICE, "the current stream is capturing a CUDA graph, so the copy would not "
                                         "run; put the tensor after the capture");
     } else {
-        status = feed_stream(job, gpu, streams->handles[i]);
+        status = feed_stream(job, gpu, &scope, streams->handles[i]);
         int closed = close_stream(gpu, streams->handles[i], signal, i);
         status = status < 0 ? status : closed;
     }
@@ -201,19 +202,21 @@ int cump_transfer(struct cump_parcel *parcel, const struct cump_copy *copies, si
 /* Reads from a GPU without leaving a context on it, if this process had none there. */
 static int download_as_visitor(struct cump_gpu *gpu, const struct cump_extent *extents, size_t count)
 {
-    if (CUMP_LOAD(gpu->context))
+    if (cump_gpu_has_context(gpu))
         return copy_and_wait(gpu, DOWNLOAD, NULL, extents, count);
     CUcontext context = NULL;
     struct cump_scope scope;
+    CUMP_ADD(gpu->visitors, 1);
     int status = CUMP_CU(cuDevicePrimaryCtxRetain, &context, gpu->device);
-    if (status < 0)
-        return status;
-    status = cump_scope_enter_context(&scope, context);
     if (status == CUMP_OK) {
-        status = drain(NULL, queue_copies(DOWNLOAD, NULL, extents, count));
-        cump_scope_leave(&scope);
+        status = cump_scope_enter_context(&scope, context);
+        if (status == CUMP_OK) {
+            status = await_copies(NULL, queue_copies(DOWNLOAD, NULL, extents, count));
+            cump_scope_leave(&scope);
+        }
+        cump_cu.cuDevicePrimaryCtxRelease(gpu->device);
     }
-    cump_cu.cuDevicePrimaryCtxRelease(gpu->device);
+    CUMP_ADD(gpu->visitors, -1);
     return status;
 }
 
@@ -256,9 +259,9 @@ int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *e
     int status = cump_scope_enter(&scope, gpu);
     if (status < 0)
         return status;
-    status = cump_driver_check(cump_cu.cuCtxSynchronize(), "cuCtxSynchronize");
+    status = cump_gpu_await_idle(memory);
     if (status == CUMP_OK)
-        status = drain(gpu->stream, cump_gather(gpu, gpu->stream, extent, 1));
+        status = await_copies(gpu->stream, cump_gather(gpu, &scope, gpu->stream, extent, 1));
     cump_scope_leave(&scope);
     return status;
 }
@@ -266,7 +269,7 @@ int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *e
 int cump_gpu_await_stream(struct cump_memory *memory, void *stream)
 {
     struct cump_scope scope;
-    int status = cump_scope_enter(&scope, cump_gpu_of(memory));
+    int status = cump_scope_enter_stream(&scope, cump_gpu_of(memory), stream);
     if (status < 0)
         return status;
     status = CUMP_CU(cuStreamSynchronize, stream);

@@ -21,8 +21,10 @@ struct cump_client {
     pid_t sender;    /* who last said that it has the socket */
     cump_ref member; /* 0 until it joins */
     cump_ref parent; /* of an escort with no pid yet: the member that it ends with */
+    int64_t since;   /* ns; when it connected or, once it has, hung up. 0 for an escort */
     bool is_observer;
-    bool has_ended; /* and waits to be reaped */
+    bool has_request; /* in this round */
+    bool has_ended;   /* and waits to be reaped */
 };
 
 #define CUMP_MAX_CLIENTS (2 * CUMP_MAX_MEMBERS)
@@ -34,10 +36,11 @@ extern size_t cump_client_count;
 struct cump_client *cump_client_add(int socket);
 int cump_client_enrol(struct cump_client *client);
 int cump_client_watch(struct cump_client *client, pid_t pid);
+int cump_client_resume(struct cump_client *client, cump_ref member, pid_t pid);
+void cump_clients_end_former_selves(const struct cump_client *client);
 void cump_client_hang_up(struct cump_client *client);
 void cump_client_check(struct cump_client *client, bool pidfd_fired);
 bool cump_clients_reap(void); /* false if some must wait for the lock */
-bool cump_process_has_ended(pid_t pid);
 
 /* segments.c */
 int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t pool, cump_id *segment);

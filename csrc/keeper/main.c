@@ -10,6 +10,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "../core/launch.h"
+
 #define TICK (250 * CUMP_MS)
 #define HURRIED_TICK (20 * CUMP_MS)
 #define IDLE_LIFETIME (3 * CUMP_SECOND)
@@ -96,33 +98,47 @@ static void serve(int ledger_fd, int *spare, int64_t timeout)
         return;
     }
 
-    /* The entries are in the clients' order. Serving a request adds descriptors, but to none listed. */
-    nfds_t next = 1;
+    /* Deaths come first: a parent that has seen one, and now starts a replacement, must find it counted. */
+    nfds_t next = 1; /* the entries are in the clients' order */
     for (size_t i = 0; i < clients; i++) {
         struct cump_client *client = &cump_clients[i];
-        bool has_request = false;
         bool pidfd_fired = false;
-        if (next < count && watched[next].fd == client->socket)
-            has_request = watched[next++].revents != 0;
+        client->has_request = next < count && watched[next].fd == client->socket && watched[next++].revents;
         if (next < count && watched[next].fd == client->pidfd)
             pidfd_fired = watched[next++].revents != 0;
-        if (has_request)
+        if (client->has_request &&
+            (pidfd_fired || (client->member && client->pidfd < 0))) { /* its last words, or its hanging up */
+            client->has_request = false;
             cump_client_serve(client, ledger_fd);
+        }
         cump_client_check(client, pidfd_fired);
     }
+    cump_clients_reap();
+    for (size_t i = 0; i < cump_client_count; i++)
+        if (cump_clients[i].has_request && !cump_clients[i].has_ended)
+            cump_client_serve(&cump_clients[i], ledger_fd);
     if (watched[0].revents)
         accept_client(spare);
 }
 
-/* A pickled handle may be on its way to a process that has yet to join, so its ticket keeps the domain
- * for as long as the process that chose the address lives. */
-static bool is_needed(pid_t anchor)
+static bool has_named_messages(void)
+{
+    for (uint32_t index = 0; index < CUMP_LOAD(cump_ledger->tables[CUMP_QUEUE].used); index++)
+        if (CUMP_LOAD(cump_ledger->queues[index].object.record.generation) % 2 &&
+            CUMP_LOAD(cump_ledger->queues[index].count))
+            return true; /* with no member left, only a name can be keeping it */
+    return false;
+}
+
+/* A process that has yet to join may be about to load a pickled handle, or to open a queue by its name. So
+ * those keep the domain for as long as the process that chose the address lives. */
+static bool is_needed(pid_t anchor, bool has_had_member)
 {
     for (size_t i = 0; i < cump_client_count; i++)
-        if (!cump_clients[i].is_observer)
+        if (cump_clients[i].member ? !cump_clients[i].is_observer : !has_had_member)
             return true;
     bool has_tickets = CUMP_LOAD(CUMP_MEMBER_AT(CUMP_DOMAIN_MEMBER)->object.first_hold) != 0;
-    return has_tickets && anchor > 0 && !cump_process_has_ended(anchor);
+    return anchor > 0 && (has_tickets || has_named_messages()) && !cump_process_has_ended(anchor);
 }
 
 int main(int argc, char **argv)
@@ -148,6 +164,6 @@ int main(int argc, char **argv)
             cump_segments_retire(IDLE_LIFETIME);
             next_scan = cump_now() + TICK;
         }
-    } while (is_needed(anchor));
+    } while (is_needed(anchor, cump_ledger->members_used > 1));
     return 0;
 }

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
@@ -11,6 +12,9 @@
 #include "../core/launch.h"
 
 #define LOCK_PATIENCE (10 * CUMP_MS)
+#define TIME_TO_JOIN (5 * CUMP_SECOND)
+#define TIME_TO_EXEC (100 * CUMP_MS) /* for the old program's kernels to stop, after its socket has closed \
+                                      */
 
 /* Linux 6.15 reports a reaped process's status through its pidfd; older headers lack the definitions. */
 struct exit_report {
@@ -35,7 +39,7 @@ struct cump_client *cump_client_add(int socket)
     if (cump_client_count == (size_t)CUMP_MAX_CLIENTS)
         return NULL;
     struct cump_client *client = &cump_clients[cump_client_count++];
-    *client = (struct cump_client){.socket = socket, .pidfd = -1};
+    *client = (struct cump_client){.socket = socket, .pidfd = -1, .since = socket < 0 ? 0 : cump_now()};
     return client;
 }
 
@@ -58,6 +62,7 @@ int cump_client_enrol(struct cump_client *client)
     CUMP_STORE(member->has_janitor, false);
     CUMP_STORE(member->swept_epoch, 0);
     CUMP_STORE(member->fencing_bytes, 0);
+    CUMP_STORE(member->role, 0);
     CUMP_STORE(member->bell.sleepers, 0);
     CUMP_ADD(member->object.record.generation, 1);
     CUMP_STORE(cump_ledger->members_used, CUMP_MAX(cump_ledger->members_used, index + 1));
@@ -81,6 +86,7 @@ void cump_client_hang_up(struct cump_client *client)
 {
     close(client->socket);
     client->socket = -1;
+    client->since = cump_now();
     if (client->pid != 0)
         return;
     /* A forked child that has closed its descriptors, but not called exec, still has what it inherited. */
@@ -89,10 +95,60 @@ void cump_client_hang_up(struct cump_client *client)
     client->has_ended = !has_memory || cump_client_watch(client, client->sender) < 0;
 }
 
-bool cump_process_has_ended(pid_t pid)
+/* Makes a new connection the one of a member that has closed its last. */
+int cump_client_resume(struct cump_client *client, cump_ref member, pid_t pid)
 {
-    struct cump_process_state state;
-    return cump_process_read(pid, &state) ? state.has_ended : kill(pid, 0) < 0 && errno == ESRCH;
+    for (struct cump_client *old = cump_clients; old < cump_clients + cump_client_count; old++) {
+        if (old->member != member || old->has_ended || (old->pid ? old->pid : old->sender) != pid)
+            continue;
+        int socket = client->socket;
+        *client = *old;
+        client->socket = socket;
+        *old = (struct cump_client){.socket = old->socket, .pidfd = -1, .has_ended = true};
+        return client->pid ? CUMP_OK : cump_client_watch(client, pid);
+    }
+    return CUMP_FAIL(CUMP_DOMAIN, "this process closed cump's descriptors, and its domain has ended since");
+}
+
+static void end_by_exec(struct cump_client *client)
+{
+    CUMP_STORE(CUMP_MEMBER_AT(client->member)->fate, CUMP_FATE_CLEAN);
+    client->has_ended = true;
+}
+
+static bool has_hung_up(const struct cump_client *client)
+{
+    return client->member && client->since && client->socket < 0 && !client->has_ended;
+}
+
+/* A process that joins a second time has called exec in between. */
+void cump_clients_end_former_selves(const struct cump_client *client)
+{
+    for (struct cump_client *old = cump_clients; old < cump_clients + cump_client_count; old++)
+        if (old->pid == client->pid && has_hung_up(old))
+            end_by_exec(old);
+}
+
+/* -1 if the process has no memory left to list, and otherwise whether some mapping's line has `text`. */
+static int maps(pid_t pid, const char *text)
+{
+    char line[512];
+    (void)snprintf(line, sizeof line, "/proc/%d/maps", pid);
+    FILE *file = fopen(line, "re");
+    int found = -1;
+    while (file && found < 1 && fgets(line, sizeof line, file))
+        found = strstr(line, text) != NULL;
+    if (file && ferror(file))
+        found = -1;
+    if (file)
+        (void)fclose(file);
+    return found;
+}
+
+/* The second look tells a new program from a process that ended during the first. */
+static bool runs_another_program(pid_t pid)
+{
+    return maps(pid, "cump-ledger") == 0 && maps(pid, "") == 1;
 }
 
 static bool read_wait_status(const struct cump_client *client, int *wait_status)
@@ -131,8 +187,17 @@ static enum cump_fate judge(const struct cump_client *client)
 
 void cump_client_check(struct cump_client *client, bool pidfd_fired)
 {
+    if (!client->member && cump_now() - client->since > TIME_TO_JOIN)
+        client->has_ended = true;
     if (client->has_ended || client->pid == 0)
         return;
+    if (!pidfd_fired && has_hung_up(client) && cump_now() - client->since > TIME_TO_EXEC) {
+        client->since = cump_now();
+        if (runs_another_program(client->pid)) {
+            end_by_exec(client);
+            return;
+        }
+    }
     bool must_ask = client->pidfd < 0 && client->socket < 0;
     if (!pidfd_fired && !(must_ask && cump_process_has_ended(client->pid)))
         return;

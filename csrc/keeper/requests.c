@@ -13,7 +13,7 @@ static int join(struct cump_client *client, struct cump_packet *packet)
 {
     struct ucred peer;
     socklen_t size = sizeof peer;
-    uint64_t role = packet->values[0];
+    uint32_t role = (uint32_t)packet->values[0];
     uint64_t pid_namespace = cump_pid_namespace();
     if (getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
         return cump_status_of_errno("the keeper's getsockopt");
@@ -28,6 +28,8 @@ static int join(struct cump_client *client, struct cump_packet *packet)
         return CUMP_FAIL(CUMP_DOMAIN,
                          "the domain is in another PID namespace, across which its lock is "
                          "unsafe; run all its processes in one container, or share the namespace");
+    if (role == CUMP_ROLE_RETURNING)
+        return cump_client_resume(client, (cump_ref)(packet->values[0] >> 32), peer.pid);
     if (role > CUMP_ROLE_OBSERVER)
         return CUMP_FAIL(CUMP_INVALID, "the keeper was asked for an unknown role");
 
@@ -36,6 +38,8 @@ static int join(struct cump_client *client, struct cump_packet *packet)
         status = cump_client_watch(client, peer.pid);
     if (status < 0)
         return status;
+    if (role != CUMP_ROLE_FORK)
+        cump_clients_end_former_selves(client);
     client->is_observer = role == CUMP_ROLE_OBSERVER;
     packet->values[0] = cump_record_id(client->member);
     return CUMP_OK;
@@ -51,6 +55,7 @@ static int add_escort(const struct cump_client *client, struct cump_packet *pack
     if (status < 0)
         return status;
     escort->parent = client->member;
+    CUMP_STORE(CUMP_MEMBER_AT(escort->member)->role, packet->values[0]);
     packet->values[0] = cump_record_id(escort->member);
     return CUMP_OK;
 }

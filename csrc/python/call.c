@@ -76,6 +76,8 @@ static PyObject *type_for(struct cump_state *state, int status)
     case CUMP_DEVICE:
     case CUMP_UNSUPPORTED:
         return state->DeviceError;
+    case CUMP_SOURCE_MOVED:
+        return PyExc_RuntimeError;
     case CUMP_INVALID:
         return PyExc_ValueError;
     default:
@@ -107,6 +109,32 @@ PyObject *cump_raise(struct cump_state *state, int status, PyObject *on_timeout)
 PyObject *cump_none_or_raise(struct cump_state *state, int status)
 {
     return status < 0 ? cump_raise(state, status, NULL) : Py_NewRef(Py_None);
+}
+
+PyObject *cump_py_take_error(void)
+{
+    PyObject *type = NULL;
+    PyObject *error = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+PyObject *cump_py_raise_again(PyObject *error)
+{
+    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+    return NULL;
+}
+
+int cump_py_to_address(PyObject *object, void *address)
+{
+    *(void **)address = PyLong_AsVoidPtr(object);
+    return !PyErr_Occurred();
 }
 
 int cump_need_sweeper(struct cump_state *state)

@@ -97,10 +97,26 @@ static PyObject *ask_keeper(PyObject *module, struct cump_packet packet)
                       : PyLong_FromUnsignedLongLong(packet.values[0]);
 }
 
-static PyObject *new_escort(PyObject *module, PyObject *unused)
+static PyObject *new_escort(PyObject *module, PyObject *argument)
 {
-    (void)unused;
-    return ask_keeper(module, (struct cump_packet){.code = CUMP_ADD_ESCORT});
+    uint64_t role = PyLong_AsUnsignedLongLong(argument);
+    return PyErr_Occurred()
+               ? NULL
+               : ask_keeper(module, (struct cump_packet){.code = CUMP_ADD_ESCORT, .values = {role}});
+}
+
+/* give_to_fork(role, *handles): says what the child of this thread's next fork is started with. */
+static PyObject *give_to_fork(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    const struct cump_state *state = PyModule_GetState(module);
+    uint64_t role = count > 0 ? PyLong_AsUnsignedLongLong(args[0]) : 0;
+    if (PyErr_Occurred())
+        return NULL;
+    cump_leases_set_fork_role(role);
+    for (Py_ssize_t i = 1; i < count; i++)
+        if (Py_IS_TYPE(args[i], state->handle_type))
+            CUMP_STORE(((struct cump_py_handle *)args[i])->lease->is_given, true);
+    Py_RETURN_NONE;
 }
 
 /* bind_escort(escort, pid, is_worker) */
@@ -278,7 +294,8 @@ PyMethodDef cump_domain_functions[] = {
     {"new_queue", new_queue, METH_VARARGS, NULL},
     {"new_flag", new_flag, METH_NOARGS, NULL},
     {"redeem_handle", redeem_handle, METH_VARARGS, NULL},
-    {"new_escort", new_escort, METH_NOARGS, NULL},
+    {"new_escort", new_escort, METH_O, NULL},
+    {"give_to_fork", CUMP_FAST(give_to_fork), NULL},
     {"bind_escort", bind_escort, METH_VARARGS, NULL},
     {"announce", announce, METH_VARARGS, NULL},
     {"finish", finish, METH_NOARGS, NULL},

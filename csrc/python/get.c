@@ -1,7 +1,8 @@
 /* Handle.get(timeout, device, reports_deaths) -> the message
+ * Handle.get(timeout, device, reports_deaths, max_items) -> a list of messages
  * Handle.get(timeout, device, reports_deaths, lane, desk) -> (tag, the message or None, an error or None)
  *
- * The second form is a pool's: a message that cannot be had is consumed, and its failure goes with its tag.
+ * The third form is a pool's: a message that cannot be had is consumed, and its failure goes with its tag.
  * One that was lost with its sender's GPU work gives None for both.
  */
 #include "module.h"
@@ -135,9 +136,11 @@ static int place_parts(struct arrival *arrival, struct cump_wait *wait)
         struct placed *placed = &arrival->parts[i];
         if (is_away_from_home(placed))
             status = move_group(arrival, i, wait);
-        if (status == CUMP_OK && placed->part->kind != CUMP_PART_HANDLE && placed->lease != noted) {
+        bool is_kept =
+            placed->part->kind != CUMP_PART_HANDLE && !(placed->part->flags & CUMP_PART_COPIED_OUT);
+        if (status == CUMP_OK && is_kept && placed->lease != noted) {
             noted = placed->lease;
-            status = cump_gpu_note_streams(placed->lease);
+            cump_gpu_hand_out(placed->lease);
         }
     }
     return status;
@@ -164,7 +167,7 @@ static int receive(struct arrival *arrival, struct cump_wait *wait)
         if (status < 0 || receipt->slot_count == 0)
             return status;
         status = place_parts(arrival, wait);
-        if (status == CUMP_OK || receipt->is_final || !receipt->message)
+        if (status == CUMP_OK || receipt->is_final)
             return status;
 
         char detail[CUMP_DETAIL_BYTES];
@@ -188,9 +191,7 @@ static PyObject *build_tensor(struct cump_state *state, const struct placed *pla
             return NULL;
         Py_DECREF(result);
         state->has_torch_cuda |= needs_cuda;
-        int status = cump_gpu_note_streams(placed->lease);
-        if (status < 0)
-            return cump_raise(state, status, NULL);
+        cump_gpu_hand_out(placed->lease);
     }
     const struct cump_part *part = placed->part;
     PyObject *capsule =
@@ -237,6 +238,20 @@ static PyObject *build_part(struct cump_state *state, const struct arrival *arri
     return part->kind == CUMP_PART_NUMPY ? build_array(part, span) : (PyObject *)span;
 }
 
+/* Parts with the same bytes get one torch storage. Takes `part`, and returns what stands for it. */
+static PyObject *tie(struct cump_state *state, const struct placed *first, PyObject *first_part,
+                     const struct placed *placed, PyObject *part)
+{
+    enum cump_part_kind kinds[] = {first->part->kind, placed->part->kind};
+    if (kinds[0] == CUMP_PART_NUMPY || kinds[1] == CUMP_PART_NUMPY)
+        return part;
+    if (kinds[0] == CUMP_PART_TORCH || kinds[1] == CUMP_PART_TORCH)
+        Py_SETREF(part, PyObject_CallFunctionObjArgs(state->tie, first_part, part, NULL));
+    else if (first->part->flags == placed->part->flags)
+        Py_SETREF(part, Py_NewRef(first_part));
+    return part;
+}
+
 static PyObject *build(struct cump_state *state, const struct arrival *arrival)
 {
     const struct cump_head *head = arrival->head;
@@ -250,6 +265,9 @@ static PyObject *build(struct cump_state *state, const struct arrival *arrival)
     PyObject *parts = pickle ? PyList_New(head->part_count) : NULL;
     for (uint32_t i = 0; parts && i < head->part_count; i++) {
         PyObject *part = build_part(state, arrival, &arrival->parts[i]);
+        uint32_t twin = arrival->parts[i].part->twin;
+        if (part && twin != i)
+            part = tie(state, &arrival->parts[twin], PyList_GET_ITEM(parts, twin), &arrival->parts[i], part);
         if (part)
             PyList_SET_ITEM(parts, i, part);
         else
@@ -269,16 +287,7 @@ static PyObject *with_tag(uint64_t tag, PyObject *message)
         return Py_BuildValue("(KNO)", tag, message, Py_None);
     if (!tag || !PyErr_ExceptionMatches(PyExc_Exception))
         return NULL;
-    PyObject *type = NULL;
-    PyObject *error = NULL;
-    PyObject *traceback = NULL;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (traceback)
-        PyException_SetTraceback(error, traceback);
-    Py_XDECREF(type);
-    Py_XDECREF(traceback);
-    return Py_BuildValue("(KON)", tag, Py_None, error);
+    return Py_BuildValue("(KON)", tag, Py_None, cump_py_take_error());
 }
 
 static int read_arguments(struct cump_state *state, PyObject *const *args, Py_ssize_t count,
@@ -299,28 +308,127 @@ static int read_arguments(struct cump_state *state, PyObject *const *args, Py_ss
     return PyErr_Occurred() ? CUMP_INTERRUPTED : cump_memory_of_ordinal((int)ordinal, &arrival->target);
 }
 
-PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count)
+/* Whether the exception that is set came from a signal's handler, rather than from the message. */
+static bool is_interruption(struct cump_state *state)
 {
-    struct cump_state *state = cump_state_of(self);
-    struct cump_call call;
-    struct arrival arrival = {.receipt.queue = ((struct cump_py_handle *)self)->lease};
-    arrival.parts = arrival.inline_parts;
-    arrival.receipt.slots = arrival.receipt.inline_slots;
-    if (count != LANE && count != ARGUMENTS)
-        return PyErr_Format(PyExc_TypeError, "get takes %d or %d arguments", LANE, ARGUMENTS);
-    if (cump_call_prepare(&call, args[TIMEOUT]) < 0)
-        return NULL;
-    int status = read_arguments(state, args, count, &arrival);
+    PyObject *error = cump_py_take_error();
+    PyObject *answer = PyObject_CallOneArg(state->is_interruption, error);
+    if (answer)
+        cump_py_raise_again(error);
+    else
+        Py_DECREF(error); /* the question was interrupted in turn */
+    Py_XDECREF(answer);
+    return answer != Py_False;
+}
+
+static void put_back(struct arrival *arrival)
+{
+    struct cump_wait patiently = {.deadline = CUMP_FOREVER};
+    if (arrival->receipt.slot_count == 0)
+        return;
+    Py_BEGIN_ALLOW_THREADS
+    cump_receipt_put_back(&arrival->receipt, &patiently);
+    Py_END_ALLOW_THREADS
+}
+
+/* Leaves the arrival open. `is_interrupted` says that the error is a handler's; the message is then back. */
+static PyObject *take(struct cump_state *state, struct arrival *arrival, struct cump_call *call,
+                      bool *is_interrupted)
+{
+    int status = CUMP_OK;
+    arrival->parts = arrival->inline_parts;
+    arrival->receipt.slots = arrival->receipt.inline_slots;
     while (status == CUMP_OK) {
-        arrival.receipt.losses = 0;
-        CUMP_RUN(&call, status, receive(&arrival, &call.wait));
-        if (status < 0 || !arrival.receipt.losses)
+        arrival->receipt.losses = 0;
+        CUMP_RUN(call, status, receive(arrival, &call->wait));
+        if (status < 0 || !arrival->receipt.losses)
             break;
-        PyObject *result = PyObject_CallFunction(state->warn_of_losses, "I", arrival.receipt.losses);
+        PyObject *result = PyObject_CallFunction(state->warn_of_losses, "I", arrival->receipt.losses);
         Py_XDECREF(result);
         status = result ? CUMP_OK : CUMP_INTERRUPTED;
     }
-    PyObject *message = status == CUMP_OK ? build(state, &arrival) : cump_raise(state, status, state->Empty);
+    *is_interrupted = status < 0 && PyErr_Occurred() && is_interruption(state);
+    if (status < 0)
+        return cump_raise(state, status, state->Empty);
+    PyObject *message = build(state, arrival);
+    *is_interrupted =
+        !arrival->receipt.is_final && (message ? PyErr_CheckSignals() < 0 : is_interruption(state));
+    if (!*is_interrupted)
+        return message;
+    Py_XDECREF(message);
+    put_back(arrival);
+    return NULL;
+}
+
+/* A batch's arrivals stay open until its end, so that all can be put back. */
+struct taken {
+    struct arrival arrival;
+    struct taken *earlier;
+};
+
+static PyObject *take_many(struct cump_py_handle *self, struct arrival like, struct cump_call *call,
+                           Py_ssize_t most)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct taken *latest = NULL;
+    bool is_interrupted = false;
+    PyObject *messages = PyList_New(0);
+    while (messages && PyList_GET_SIZE(messages) < most && !PyErr_Occurred()) {
+        struct taken *taken = PyMem_Malloc(sizeof *taken);
+        if (!taken) {
+            PyErr_NoMemory();
+            break;
+        }
+        *taken = (struct taken){like, latest};
+        PyObject *message = take(state, &taken->arrival, call, &is_interrupted);
+        if (!message)
+            close_arrival(&taken->arrival);
+        else
+            is_interrupted = PyList_Append(messages, message) < 0;
+        Py_XDECREF(message);
+        latest = taken;
+        like.receipt.reports_deaths = false;
+        call->wait.deadline = 0;
+    }
+    if (PyErr_Occurred() && messages && PyList_GET_SIZE(messages) > 0 && !is_interrupted) {
+        if (PyErr_ExceptionMatches(state->Empty) || PyErr_ExceptionMatches(state->ShutDown))
+            PyErr_Clear();
+        else
+            Py_XSETREF(self->deferred, cump_py_take_error());
+    }
+    for (struct taken *earlier; latest; latest = earlier) {
+        earlier = latest->earlier;
+        if (is_interrupted)
+            put_back(&latest->arrival);
+        close_arrival(&latest->arrival);
+        PyMem_Free(latest);
+    }
+    if (PyErr_Occurred())
+        Py_CLEAR(messages);
+    return messages;
+}
+
+PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct cump_py_handle *handle = (struct cump_py_handle *)self;
+    struct cump_state *state = cump_state_of(self);
+    struct cump_call call;
+    struct arrival arrival = {.receipt.queue = handle->lease};
+    if (count < LANE || count > ARGUMENTS)
+        return PyErr_Format(PyExc_TypeError, "get takes %d to %d arguments", LANE, ARGUMENTS);
+    if (handle->deferred)
+        return cump_py_raise_again(CUMP_EXCHANGE(handle->deferred, NULL));
+    if (cump_call_prepare(&call, args[TIMEOUT]) < 0)
+        return NULL;
+    int status = read_arguments(state, args, count, &arrival);
+    if (status < 0)
+        return cump_raise(state, status, NULL);
+    if (count == DESK) {
+        Py_ssize_t most = PyLong_AsSsize_t(args[LANE]);
+        return PyErr_Occurred() ? NULL : take_many(handle, arrival, &call, most);
+    }
+    bool is_interrupted = false;
+    PyObject *message = take(state, &arrival, &call, &is_interrupted);
     close_arrival(&arrival);
     return arrival.receipt.is_final ? with_tag(arrival.receipt.tag, message) : message;
 }

@@ -24,6 +24,7 @@ void cump_py_handle_dealloc(PyObject *self)
     PyTypeObject *type = Py_TYPE(self);
     if (((struct cump_py_handle *)self)->weak_references)
         PyObject_ClearWeakRefs(self);
+    Py_CLEAR(((struct cump_py_handle *)self)->deferred);
     cump_lease_release(lease_of(self));
     type->tp_free(self);
     Py_DECREF(type);
@@ -158,6 +159,26 @@ static PyObject *get_summary(PyObject *self, void *closure)
     return PyUnicode_FromString(cump_ref_kind(ref) == CUMP_QUEUE ? CUMP_QUEUE_AT(ref)->options.summary : "");
 }
 
+/* handle[arguments] gets, and handle[arguments] = message puts. After a call, the interpreter runs pending
+ * signal handlers before it hands the result on, and one that raised would lose the message. After a
+ * subscript it does not. */
+static PyObject *subscript(PyObject *self, PyObject *key)
+{
+    if (!PyTuple_CheckExact(key))
+        return PyErr_Format(PyExc_TypeError, "a handle's subscript is a tuple");
+    return cump_py_get(self, PySequence_Fast_ITEMS(key), PyTuple_GET_SIZE(key));
+}
+
+static int assign(PyObject *self, PyObject *key, PyObject *message)
+{
+    PyObject *args[] = {message, NULL, NULL, NULL, NULL};
+    if (!message || !PyArg_UnpackTuple(key, "put", 4, 4, &args[1], &args[2], &args[3], &args[4]))
+        return -1;
+    PyObject *result = cump_py_put(self, args, 5);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
 static PyMethodDef methods[] = {
     {"put", CUMP_FAST(cump_py_put), NULL},
     {"get", CUMP_FAST(cump_py_get), NULL},
@@ -182,6 +203,8 @@ static PyMemberDef members[] = {
 
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, cump_py_handle_dealloc},
+    {Py_mp_subscript, subscript},
+    {Py_mp_ass_subscript, assign},
     {Py_tp_methods, methods},
     {Py_tp_getset, properties},
     {Py_tp_members, members},

@@ -2,6 +2,7 @@
 #include "module.h"
 
 #include "../core/handle.h"
+#include "storage.h"
 #include "wire.h"
 
 #define FIELD(name) {#name, offsetof(struct cump_state, name)},
@@ -21,6 +22,7 @@ static const struct {
     {"TASK_DONE", CUMP_DO_TASK_DONE},
     {"PRESUME_PRODUCER", CUMP_DO_PRESUME_PRODUCER},
     {"HAND_OVER", CUMP_DO_HAND_OVER},
+    {"OFFER", CUMP_DO_OFFER},
     {"UNSUBSCRIBE", CUMP_DO_UNSUBSCRIBE},
     {"SET", CUMP_DO_SET},
     {"CLEAR", CUMP_DO_CLEAR},
@@ -64,7 +66,7 @@ static int set_up_process(void)
     if (is_done)
         return 0;
     cump_gpu_install(cump_py_current_streams);
-    is_done = cump_leases_guard_forks() == CUMP_OK;
+    is_done = cump_leases_guard_forks() == CUMP_OK && cump_guards_survive_forks() == CUMP_OK;
     if (!is_done)
         PyErr_SetString(PyExc_ImportError, cump_status_detail());
     return is_done ? 0 : -1;
@@ -74,9 +76,10 @@ static int exec_module(PyObject *module)
 {
     struct cump_state *state = PyModule_GetState(module);
     PyMethodDef *tables[] = {cump_domain_functions, cump_span_functions, cump_stream_functions,
-                             cump_launch_functions};
+                             cump_launch_functions, cump_storage_functions};
     if (add_type(module, &cump_handle_spec, &state->handle_type) < 0 ||
         add_type(module, &cump_span_spec, &state->span_type) < 0 ||
+        add_type(module, &cump_guard_spec, &state->guard_type) < 0 ||
         add_type(module, &cump_packer_spec, &state->packer_type) < 0)
         return -1;
     for (size_t i = 0; i < COUNT(tables); i++)

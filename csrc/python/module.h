@@ -35,18 +35,20 @@
     X(from_dlpack)      \
     X(is_torch_shared)  \
     X(is_gpu_shared)    \
+    X(keep_for_stream)  \
+    X(tie)              \
+    X(is_interruption)  \
     X(share_whole)      \
     X(exact_dtypes)     \
     X(tensor_checks)
 
-#define CUMP_NAMES(X) X(dtype) X(requires_grad) X(untyped_storage)
+#define CUMP_NAMES(X) X(dtype) X(requires_grad) X(untyped_storage) X(_cdata)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {
     CUMP_HOOKS(CUMP_OBJECT_FIELD)
     CUMP_NAMES(CUMP_OBJECT_FIELD)
-    PyTypeObject *handle_type, *span_type, *packer_type;
-    struct cump_packer *packers; /* all that exist */
+    PyTypeObject *handle_type, *span_type, *packer_type, *guard_type;
     bool has_sweeper, has_torch_cuda;
     bool is_finishing; /* the process is exiting, so each put completes before it returns */
 };
@@ -89,6 +91,13 @@ void cump_call_end(struct cump_call *call);
 PyObject *cump_raise(struct cump_state *state, int status, PyObject *on_timeout);
 PyObject *cump_none_or_raise(struct cump_state *state, int status);
 
+/* Clears the exception that is set and returns it, and the reverse. */
+PyObject *cump_py_take_error(void);
+PyObject *cump_py_raise_again(PyObject *error);
+
+/* A converter for PyArg_ParseTuple. */
+int cump_py_to_address(PyObject *object, void *address);
+
 /* To be called before a cookie is given to the core, so that it comes back while the process idles. */
 int cump_need_sweeper(struct cump_state *state);
 
@@ -97,6 +106,7 @@ struct cump_py_handle {
     PyObject_HEAD
     struct cump_lease *lease;
     PyObject *weak_references;
+    PyObject *deferred; /* the error that a batch met after its first message, for the next read */
 };
 extern PyType_Spec cump_handle_spec;
 PyObject *cump_py_handle_new(struct cump_state *state, struct cump_lease *lease); /* takes the lease */
@@ -112,8 +122,10 @@ struct cump_py_span {
     struct cump_memory *memory;
     char *start;
     uint64_t bytes;
-    uint64_t offset; /* within the lease's object */
-    void *stream;    /* whose queued work comes before the bytes are read */
+    uint64_t offset;    /* within the lease's object */
+    void *stream;       /* whose queued work comes before the bytes are read */
+    PyObject *storage;  /* torch's, once one has been made on a received span */
+    char is_copied_out; /* its reader's framework makes a copy and waits for it, so it needs no fence */
     char is_readonly;
     char is_movable; /* its framework can have it on either kind of memory */
 };
@@ -125,12 +137,12 @@ struct cump_py_span *cump_py_span_new(struct cump_state *state, struct cump_leas
 
 /* packer.c, put.c and get.c */
 extern PyType_Spec cump_packer_spec;
-PyObject *cump_py_keep_for_snapshots(PyObject *module, PyObject *args);
+PyObject *cump_py_write_piece(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count);
 
 /* streams.c */
-int cump_py_current_streams(int ordinal, void *streams[CUMP_MAX_CURRENT_STREAMS]);
+void cump_py_current_streams(int ordinal, struct cump_current_streams *streams);
 int cump_py_torch_stream(int ordinal, void **stream);
 extern PyMethodDef cump_stream_functions[];
 

@@ -4,6 +4,7 @@
 
 #include "../core/allocator.h"
 #include "dlpack.h"
+#include "storage.h"
 
 /* An array or span, as its framework describes it. */
 struct source {
@@ -17,6 +18,7 @@ struct source {
     const char *start;
     uint64_t bytes;
     PyObject *owner;
+    uintptr_t identity; /* stands in for `start`, where that is not known */
 };
 
 void *cump_vector_extend(struct cump_vector *vector, size_t bytes)
@@ -107,8 +109,9 @@ static int join_twin(struct cump_packer *packer, const struct source *source, st
 {
     if (!packer->extents || source->bytes == 0)
         return 0;
-    const uint64_t identity[] = {(uintptr_t)source->start, source->bytes, part->home,
-                                 part->flags & CUMP_PART_MOVABLE};
+    const uint64_t identity[] = {source->identity ? source->identity : (uintptr_t)source->start,
+                                 source->bytes, part->home,
+                                 part->flags & (CUMP_PART_MOVABLE | CUMP_PART_REFERENCE)};
     PyObject *key = PyBytes_FromStringAndSize((const char *)identity, sizeof identity);
     PyObject *place = key ? PyLong_FromSsize_t((char *)part - packer->parts.data) : NULL;
     PyObject *first = place ? PyDict_SetDefault(packer->extents, key, place) : NULL;
@@ -145,7 +148,6 @@ static int add_snapshot(struct cump_packer *packer, const struct source *source)
     part->offset = cump_align(cargo->bytes, slot == 0 ? CUMP_HOST_ALIGNMENT : CUMP_ALIGNMENT);
     cargo->bytes = part->offset + CUMP_MAX(source->bytes, 1); /* an empty tensor still needs an address */
     packer->bytes += source->bytes;
-    packer->is_fragile |= berth != home;
     return source->bytes > 0 && add_copy(packer, source, source->bytes, slot, part->offset) < 0 ? -1 : 1;
 }
 
@@ -161,9 +163,11 @@ static int add_reference(struct cump_packer *packer, struct source *source, stru
                     CUMP_FAIL(CUMP_DEVICE, "a shared tensor travels by reference, so it cannot change "
                                            "device; send a snapshot, with share=False or clone()"));
     source->flags |= CUMP_PART_REFERENCE | (lease->is_shared || !lease->base ? CUMP_PART_WHOLE : 0);
+    source->identity = source->start ? 0 : (uintptr_t)lease;
     struct cump_part *part = add_part(packer, source, source->memory);
-    if (!part)
-        return -1;
+    int joined = part ? join_twin(packer, source, part) : -1;
+    if (joined != 0)
+        return joined;
     struct cump_lease **attached = (struct cump_lease **)packer->attachments.data;
     size_t count = packer->attachments.used / sizeof(struct cump_lease *);
     part->offset = offset;
@@ -176,15 +180,25 @@ static int add_reference(struct cump_packer *packer, struct source *source, stru
         *attached = lease;
     }
     packer->bytes += source->bytes;
-    packer->is_fragile |= cump_ref_kind((cump_ref)lease->object) == CUMP_LOAN;
+    packer->has_loan |= cump_ref_kind((cump_ref)lease->object) == CUMP_LOAN;
     return source->memory != &cump_host_memory && add_copy(packer, source, 0, 0, 0) < 0 ? -1 : 1;
+}
+
+static int watch(struct cump_packer *packer, struct cump_guard *guard)
+{
+    struct cump_guard **slot =
+        guard->deferral ? &guard : (struct cump_guard **)cump_vector_extend(&packer->watched, sizeof(void *));
+    if (slot)
+        *slot = guard;
+    return slot ? 0 : -1;
 }
 
 static int offer_span(struct cump_packer *packer, struct cump_py_span *span)
 {
     struct source source = {
         .kind = CUMP_PART_SPAN,
-        .flags = (span->is_movable ? CUMP_PART_MOVABLE : 0) | (span->is_readonly ? CUMP_PART_READONLY : 0),
+        .flags = (span->is_movable ? CUMP_PART_MOVABLE : 0) | (span->is_readonly ? CUMP_PART_READONLY : 0) |
+                 (span->is_copied_out ? CUMP_PART_COPIED_OUT : 0),
         .memory = span->memory,
         .stream = span->stream,
         .start = span->start,
@@ -193,6 +207,9 @@ static int offer_span(struct cump_packer *packer, struct cump_py_span *span)
     };
     if (span->handle.lease)
         return add_reference(packer, &source, span->handle.lease, span->offset);
+    if (Py_IS_TYPE(span->owner, cump_state_of(packer)->guard_type) &&
+        watch(packer, (struct cump_guard *)span->owner) < 0)
+        return -1;
     return add_snapshot(packer, &source);
 }
 
@@ -203,6 +220,16 @@ static bool goes_by_reference(const struct cump_packer *packer, const char *star
     bool is_reference = lease && (packer->share == Py_True || cump_lease_is_shared(lease, start));
     cump_lease_release(lease);
     return is_reference;
+}
+
+/* NumPy resizes no array that has a weak reference, even when told not to check. */
+static int forbid_resizing(struct cump_packer *packer, PyArrayObject *array)
+{
+    PyObject *base = PyArray_BASE(array);
+    PyObject *reference = PyWeakref_NewRef(base && PyArray_Check(base) ? base : (PyObject *)array, NULL);
+    int status = reference ? PyList_Append(packer->keep, reference) : -1;
+    Py_XDECREF(reference);
+    return status;
 }
 
 static int offer_array(struct cump_packer *packer, PyArrayObject *array)
@@ -228,7 +255,7 @@ static int offer_array(struct cump_packer *packer, PyArrayObject *array)
         return 0;
     source.bytes = (uint64_t)bytes;
     source.flags = bytes < PyArray_NBYTES(array) ? CUMP_PART_READONLY : 0; /* expanded, as broadcast_to's */
-    return add_snapshot(packer, &source);
+    return forbid_resizing(packer, array) < 0 ? -1 : add_snapshot(packer, &source);
 }
 
 /* Consumes a call's result. An error counts as true: Python will meet it again, and say more. */
@@ -236,7 +263,7 @@ static bool is_not_false(PyObject *result)
 {
     Py_XDECREF(result);
     if (!result && PyErr_ExceptionMatches(PyExc_Exception))
-        PyErr_Clear();
+        PyErr_Clear(); /* only C was called, so no signal handler has run */
     return result != Py_False;
 }
 
@@ -258,18 +285,6 @@ static bool has_more_than_values(struct cump_state *state, PyObject *tensor)
         if (is_not_false(PyObject_CallOneArg(PyTuple_GET_ITEM(state->tensor_checks, i), tensor)))
             return true;
     return false;
-}
-
-/* Whether a storage outside cump's memory is shared all the same. */
-static bool is_shared_in_place(struct cump_state *state, PyObject *tensor, bool is_cuda)
-{
-    PyObject *ask = is_cuda ? state->is_gpu_shared : state->is_torch_shared;
-    if (!ask)
-        return false;
-    PyObject *storage = PyObject_CallMethodNoArgs(tensor, state->untyped_storage);
-    bool is_shared = is_not_false(storage ? PyObject_CallOneArg(ask, storage) : NULL);
-    Py_XDECREF(storage);
-    return is_shared;
 }
 
 /* False for what is not a dense tensor of whole bytes on the host or a CUDA GPU. */
@@ -296,9 +311,59 @@ static bool describe_tensor(PyObject *capsule, struct source *source, int *ordin
         .strides = exported->strides,
         .start = (const char *)exported->data + exported->byte_offset,
         .bytes = (uint64_t)bytes,
-        .owner = capsule,
     };
     return bytes > 0 && (is_host || cump_py_torch_stream(exported->device_id, &source->stream) == 0);
+}
+
+/* A tensor, with the memory that it had when it was exported. */
+struct export {
+    PyObject *tensor, *storage;
+    struct source source;
+};
+
+static int snapshot_tensor(struct cump_packer *packer, struct export *export, bool *is_shared)
+{
+    struct cump_state *state = cump_state_of(packer);
+    struct source *source = &export->source;
+    bool is_host = source->memory == &cump_host_memory;
+    PyObject *ask = is_host ? state->is_torch_shared : state->is_gpu_shared;
+    bool is_special = ask && is_not_false(PyObject_CallOneArg(ask, export->storage));
+    *is_shared = goes_by_reference(packer, source->start) || (packer->share == Py_None && is_special);
+    if (*is_shared || PyErr_Occurred())
+        return 0;
+    struct cump_guard *guard = cump_guard_new(state, export->storage, is_host && !is_special);
+    int taken = guard ? cump_guard_covers(guard, source->start, source->bytes) : -1;
+    if (taken > 0 && source->stream && guard->is_resizable) {
+        PyObject *result = PyObject_CallOneArg(state->keep_for_stream, export->tensor);
+        Py_XDECREF(result);
+        taken = result ? 1 : -1;
+    }
+    source->owner = (PyObject *)guard;
+    if (taken > 0)
+        taken = watch(packer, guard) < 0 ? -1 : add_snapshot(packer, source);
+    Py_XDECREF(guard);
+    return taken;
+}
+
+static int take_export(struct cump_packer *packer, struct export *export, struct cump_py_span *span,
+                       bool *is_shared)
+{
+    struct source *source = &export->source;
+    if (packer->on_host) {
+        PyObject *address = PyLong_FromVoidPtr(export->tensor);
+        int stays = address ? PyDict_Contains(packer->on_host, address) : -1;
+        Py_XDECREF(address);
+        if (stays < 0)
+            return -1;
+        source->flags &= stays ? ~CUMP_PART_MOVABLE : ~0;
+    }
+    if (!span)
+        return snapshot_tensor(packer, export, is_shared);
+    if (source->bytes != span->bytes || (span->start && source->start != span->start))
+        return 0; /* another thread has rebound it */
+    source->start = span->start;
+    source->owner = (PyObject *)span;
+    return add_reference(packer, source, span->handle.lease, span->offset);
 }
 
 /* With a span, the tensor goes as a reference to it. Without one it goes as a snapshot, unless it turns out
@@ -307,24 +372,28 @@ static int export_tensor(struct cump_packer *packer, PyObject *tensor, struct cu
                          bool *is_shared)
 {
     struct cump_state *state = cump_state_of(packer);
-    struct source source;
+    struct export export = {.tensor = tensor};
     int ordinal = CUMP_HOST;
     int taken = 0;
     PyObject *capsule = PyObject_CallOneArg(state->to_dlpack, tensor);
     if (!capsule)
         is_not_false(NULL);
-    if (capsule && describe_tensor(capsule, &source, &ordinal)) {
-        int status = cump_memory_of_ordinal(ordinal, &source.memory);
-        *is_shared = span || goes_by_reference(packer, source.start) ||
-                     (packer->share == Py_None && is_shared_in_place(state, tensor, ordinal != CUMP_HOST));
-        source.owner = span ? (PyObject *)span : capsule;
+    if (capsule && describe_tensor(capsule, &export.source, &ordinal)) {
+        /* Some versions point to the tensor's own geometry, which another thread may change. */
+        int64_t geometry[2][CUMP_MAX_DIMENSIONS];
+        size_t geometry_bytes = (size_t)export.source.dimensions * sizeof(int64_t);
+        if (geometry_bytes > 0) {
+            export.source.shape = memcpy(geometry[0], export.source.shape, geometry_bytes);
+            export.source.strides = memcpy(geometry[1], export.source.strides, geometry_bytes);
+        }
+        int status = cump_memory_of_ordinal(ordinal, &export.source.memory);
+        export.storage = status < 0 ? NULL : PyObject_CallMethodNoArgs(tensor, state->untyped_storage);
         if (status < 0)
-            taken = fail(packer, status);
-        else if (span)
-            taken = add_reference(packer, &source, span->handle.lease, span->offset);
-        else if (!*is_shared)
-            taken = add_snapshot(packer, &source);
+            fail(packer, status);
+        else if (export.storage)
+            taken = take_export(packer, &export, span, is_shared);
     }
+    Py_XDECREF(export.storage);
     Py_XDECREF(capsule);
     return PyErr_Occurred() ? -1 : taken;
 }
@@ -339,7 +408,7 @@ static int offer_tensor(struct cump_packer *packer, PyObject *tensor)
     if (taken != 0 || !is_shared || packer->target)
         return taken;
     /* Sharing may move the tensor's memory, so it is exported afterwards. */
-    PyObject *span = PyObject_CallOneArg(state->share_whole, tensor);
+    PyObject *span = PyObject_CallFunctionObjArgs(state->share_whole, tensor, packer->share, NULL);
     if (!span)
         return -1;
     if (Py_IS_TYPE(span, state->span_type))
@@ -376,7 +445,7 @@ int cump_packer_offer(struct cump_packer *packer, PyObject *object)
     if (candidate <= 0)
         return candidate;
     if (is_array(object))
-        return packer->leaves_arrays ? 0 : offer_array(packer, (PyArrayObject *)object);
+        return packer->is_drop_in ? 0 : offer_array(packer, (PyArrayObject *)object);
     if (Py_IS_TYPE(object, state->span_type))
         return offer_span(packer, (struct cump_py_span *)object);
     if (!Py_IS_TYPE(object, state->handle_type))
@@ -426,8 +495,6 @@ struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *
     if (!packer)
         return NULL;
     packer->vectorcall = persistent_id;
-    packer->next = state->packers;
-    state->packers = packer;
     packer->call = call;
     packer->share = Py_NewRef(share);
     packer->cargo[packer->head.cargo_count++].memory = &cump_host_memory;
@@ -441,51 +508,19 @@ static void dealloc(PyObject *self)
 {
     struct cump_packer *packer = (struct cump_packer *)self;
     PyTypeObject *type = Py_TYPE(self);
-    struct cump_packer **link = &cump_state_of(self)->packers;
-    while (*link != packer)
-        link = &(*link)->next;
-    *link = packer->next;
     Py_XDECREF(packer->share);
     Py_XDECREF(packer->keep);
     Py_XDECREF(packer->numbers);
     Py_XDECREF(packer->extents);
     Py_XDECREF(packer->on_sent);
+    Py_XDECREF(packer->on_host);
+    PyMem_Free(packer->watched.data);
     Py_XDECREF(packer->visited);
     PyMem_Free(packer->parts.data);
     PyMem_Free(packer->copies.data);
     PyMem_Free(packer->attachments.data);
     type->tp_free(self);
     Py_DECREF(type);
-}
-
-static bool reads_from(const struct cump_packer *packer, uintptr_t start, uint64_t bytes)
-{
-    const struct cump_copy *copies = (const struct cump_copy *)packer->copies.data;
-    for (size_t i = 0; packer->call && i < packer->copies.used / sizeof *copies; i++)
-        if (copies[i].bytes > 0 && (uintptr_t)copies[i].from - start < bytes)
-            return true;
-    return false;
-}
-
-/* keep_for_snapshots(owner, pointer, nbytes): a put keeps a tensor, but sharing it meanwhile replaces the
- * tensor's memory. This has each put that is yet to read those bytes keep `owner`, and says if any does. */
-PyObject *cump_py_keep_for_snapshots(PyObject *module, PyObject *args)
-{
-    PyObject *owner = NULL;
-    unsigned long long start = 0;
-    unsigned long long bytes = 0;
-    bool is_read = false;
-    if (!PyArg_ParseTuple(args, "OKK", &owner, &start, &bytes))
-        return NULL;
-    const struct cump_state *state = PyModule_GetState(module);
-    for (const struct cump_packer *packer = state->packers; packer; packer = packer->next) {
-        if (!reads_from(packer, start, bytes))
-            continue;
-        if (PyList_Append(packer->keep, owner) < 0)
-            return NULL;
-        is_read = true;
-    }
-    return PyBool_FromLong(is_read);
 }
 
 static PyObject *when_sent(PyObject *self, PyObject *callback)
@@ -496,11 +531,24 @@ static PyObject *when_sent(PyObject *self, PyObject *callback)
     return packer->on_sent && PyList_Append(packer->on_sent, callback) == 0 ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyMethodDef methods[] = {{"when_sent", when_sent, METH_O, NULL}, {0}};
+static PyObject *keep_on_host(PyObject *self, PyObject *tensor)
+{
+    struct cump_packer *packer = (struct cump_packer *)self;
+    if (!packer->on_host)
+        packer->on_host = PyDict_New();
+    PyObject *address = packer->on_host ? PyLong_FromVoidPtr(tensor) : NULL;
+    int status = address ? PyDict_SetItem(packer->on_host, address, tensor) : -1;
+    Py_XDECREF(address);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"when_sent", when_sent, METH_O, NULL}, {"keep_on_host", keep_on_host, METH_O, NULL}, {0}};
 
 static PyMemberDef members[] = {
     {"share", T_OBJECT, offsetof(struct cump_packer, share), 0, NULL},
-    {"leaves_arrays", T_BOOL, offsetof(struct cump_packer, leaves_arrays), 0, NULL},
+    {"on_host", T_OBJECT, offsetof(struct cump_packer, on_host), READONLY, NULL},
+    {"is_drop_in", T_BOOL, offsetof(struct cump_packer, is_drop_in), 0, NULL},
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(struct cump_packer, vectorcall), READONLY, NULL},
     {0},
 };

@@ -19,24 +19,25 @@ void *cump_vector_extend(struct cump_vector *vector, size_t bytes);
 struct cump_packer {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    struct cump_packer *next;
     struct cump_call *call; /* NULL once its put has ended */
     PyObject *share;
     struct cump_memory *target; /* NULL: each tensor stays where it is */
     bool is_staging;
-    bool leaves_arrays; /* NumPy's, to the pickler */
+    bool is_drop_in; /* it then leaves NumPy's arrays to the pickler */
 
     PyObject *keep;    /* list: what owns the parts' memory */
     PyObject *numbers; /* dict: an object's address -> its part's number, or None */
     PyObject *extents; /* dict: a source address -> where in `parts` its first copy is described */
+    PyObject *on_host; /* dict, by address: the host tensors that stay there whatever device is asked for */
     PyObject *on_sent; /* list of callables, made on demand */
     PyObject *visited; /* list: the objects in `numbers`, whose addresses must not be reused */
 
     struct cump_head head;
     struct cump_vector parts, copies, attachments;
+    struct cump_vector watched; /* the guards in `keep` that cannot keep their memory */
     struct cump_cargo cargo[CUMP_MAX_CARGO];
     uint64_t bytes, gpus;
-    bool is_fragile, has_gpu_source, has_torch_source;
+    bool has_loan, has_gpu_source, has_torch_source;
 };
 
 struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *call, PyObject *share);

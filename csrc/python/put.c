@@ -1,5 +1,8 @@
 /* Handle.put(obj, timeout, share, device, pickler=None, lane=0, tag=0, desk=None) */
 #include "packer.h"
+#include "storage.h"
+
+#define LONG_COPY (1U << 20) /* bytes */
 
 enum { OBJECT, TIMEOUT, SHARE, DEVICE, PICKLER, LANE, TAG, DESK, ARGUMENTS };
 
@@ -13,20 +16,35 @@ static int add_head_copy(struct cump_packer *packer, const void *from, uint64_t 
     return 0;
 }
 
+/* A piece is a bytes object, or a view of contiguous memory. */
+static Py_buffer bytes_of(PyObject *piece)
+{
+    if (PyBytes_Check(piece))
+        return (Py_buffer){.buf = PyBytes_AS_STRING(piece), .len = PyBytes_GET_SIZE(piece)};
+    return *PyMemoryView_GET_BUFFER(piece);
+}
+
+/* write_piece(pieces, piece), for a pickler. It passes a large buffer on as it is, having written its length,
+ * and means the bytes as they lie in memory. The view keeps that length from changing. */
+PyObject *cump_py_write_piece(PyObject *module, PyObject *const *args, Py_ssize_t count)
+{
+    (void)module;
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "write_piece takes a list and a buffer");
+    PyObject *piece =
+        PyBytes_Check(args[1]) ? Py_NewRef(args[1]) : PyMemoryView_GetContiguous(args[1], PyBUF_READ, 'A');
+    int status = piece ? PyList_Append(args[0], piece) : -1;
+    Py_XDECREF(piece);
+    return status < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 /* Puts the head, the parts and the pickle's pieces in front of the host tensors. */
 static int lay_out_head(struct cump_packer *packer, PyObject *pieces)
 {
     Py_ssize_t piece_count = pieces ? PyList_GET_SIZE(pieces) : 0;
     packer->head.part_bytes = packer->parts.used;
-    for (Py_ssize_t i = 0; i < piece_count; i++) {
-        if (!PyBytes_Check(
-                PyList_GET_ITEM(pieces, i))) { /* a large buffer, which the pickler passes as it is */
-            PyObject *piece = PyBytes_FromObject(PyList_GET_ITEM(pieces, i));
-            if (!piece || PyList_SetItem(pieces, i, piece) < 0)
-                return -1;
-        }
-        packer->head.pickle_bytes += (uint64_t)PyBytes_GET_SIZE(PyList_GET_ITEM(pieces, i));
-    }
+    for (Py_ssize_t i = 0; i < piece_count; i++)
+        packer->head.pickle_bytes += (uint64_t)bytes_of(PyList_GET_ITEM(pieces, i)).len;
     uint64_t head_size = cump_head_size(&packer->head);
     struct cump_copy *copies = (struct cump_copy *)packer->copies.data;
     for (size_t i = 0; i < packer->copies.used / sizeof *copies; i++)
@@ -39,11 +57,37 @@ static int lay_out_head(struct cump_packer *packer, PyObject *pieces)
         add_head_copy(packer, packer->parts.data, packer->parts.used, &offset) < 0)
         return -1;
     for (Py_ssize_t i = 0; i < piece_count; i++) {
-        PyObject *piece = PyList_GET_ITEM(pieces, i);
-        if (add_head_copy(packer, PyBytes_AS_STRING(piece), (uint64_t)PyBytes_GET_SIZE(piece), &offset) < 0)
+        Py_buffer piece = bytes_of(PyList_GET_ITEM(pieces, i));
+        if (add_head_copy(packer, piece.buf, (uint64_t)piece.len, &offset) < 0)
             return -1;
     }
     return 0;
+}
+
+/* GPU memory that is freed once its copy is queued is reused only behind that copy. */
+static int check_sources(const struct cump_packer *packer)
+{
+    struct cump_guard *const *guards = (struct cump_guard *const *)packer->watched.data;
+    for (size_t i = 0; i < packer->watched.used / sizeof(void *); i++)
+        if (!cump_guard_holds(guards[i]))
+            return CUMP_FAIL(CUMP_SOURCE_MOVED,
+                             "a tensor's storage kept being resized or moved while it was being "
+                             "sent, so nothing was sent; send a clone()");
+    return CUMP_OK;
+}
+
+static int fill(struct cump_packer *packer, struct cump_parcel *parcel)
+{
+    struct cump_wait *wait = &packer->call->wait;
+    int status = check_sources(packer);
+    if (status == CUMP_OK)
+        status = cump_transfer(parcel, (struct cump_copy *)packer->copies.data,
+                               packer->copies.used / sizeof(struct cump_copy), wait);
+    if (status == CUMP_OK)
+        status = check_sources(packer);
+    /* The last moment at which a signal's handler can still call the message off. */
+    bool took_long = wait->has_waited || packer->cargo[0].bytes >= LONG_COPY;
+    return status == CUMP_OK && took_long && cump_wait_is_interrupted(wait) ? CUMP_INTERRUPTED : status;
 }
 
 /* `cookie` is cleared if the core has taken it. */
@@ -56,8 +100,7 @@ static int deliver(struct cump_packer *packer, struct cump_parcel *parcel, PyObj
         return status;
     parcel->flight->cookie = *cookie;
     *cookie = NULL;
-    status = cump_transfer(parcel, (struct cump_copy *)packer->copies.data,
-                           packer->copies.used / sizeof(struct cump_copy), wait);
+    status = fill(packer, parcel);
     if (status < 0) {
         cump_send_abandon(parcel);
         return status;
@@ -80,7 +123,7 @@ static int send_packed(struct cump_packer *packer, struct cump_parcel parcel)
     parcel.bytes = packer->bytes;
     parcel.gpus = packer->gpus;
     parcel.may_use_team = packer->has_torch_source;
-    parcel.is_fragile = packer->is_fragile;
+    parcel.has_loan = packer->has_loan;
 
     /* A source on a GPU is read later, so it is kept from its allocator until then. */
     PyObject *cookie = packer->has_gpu_source ? Py_NewRef(packer->keep) : NULL;
@@ -115,7 +158,7 @@ static int pack_and_send(struct cump_packer *packer, PyObject *const *args, PyOb
     int status = aim(packer, args[DEVICE]);
     if (status < 0)
         return status;
-    packer->leaves_arrays = pickler != Py_None; /* until it has said that it needs none */
+    packer->is_drop_in = pickler != Py_None; /* until it has said that it needs none */
     int is_bare = cump_packer_offer(packer, args[OBJECT]);
     PyObject *pieces = NULL;
     if (is_bare == 0) {
@@ -143,12 +186,17 @@ static void raise_full(struct cump_state *state, uint64_t bytes)
     Py_XDECREF(error);
 }
 
+static bool asks_for_repacking(int status)
+{
+    return status == CUMP_UNSUPPORTED || status == CUMP_SOURCE_MOVED;
+}
+
 PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
     struct cump_state *state = cump_state_of(self);
     struct cump_parcel address = {.queue = ((struct cump_py_handle *)self)->lease};
     struct cump_call call;
-    if (count != PICKLER && count != ARGUMENTS)
+    if (count != PICKLER && count != LANE && count != ARGUMENTS)
         return PyErr_Format(PyExc_TypeError, "put takes %d or %d arguments", PICKLER, ARGUMENTS);
     if (args[SHARE] != Py_None && !PyBool_Check(args[SHARE]))
         return PyErr_Format(PyExc_TypeError, "share must be True, False or None, not %R", args[SHARE]);
@@ -161,16 +209,17 @@ PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count)
     if (cump_call_prepare(&call, args[TIMEOUT]) < 0)
         return NULL;
 
-    /* A GPU that turns out not to export memory is marked so, and the message is packed for the host. */
+    /* A GPU that turns out not to export memory is marked so, and the message is packed for the host. One
+     * whose source has moved is packed again too. */
     int status = CUMP_UNSUPPORTED;
-    for (uint32_t attempt = 0; attempt < CUMP_MAX_CARGO && status == CUMP_UNSUPPORTED; attempt++) {
+    for (uint32_t attempt = 0; attempt < CUMP_MAX_CARGO && asks_for_repacking(status); attempt++) {
         struct cump_packer *packer = cump_packer_new(state, &call, args[SHARE]);
         if (!packer)
             return NULL;
-        status = pack_and_send(packer, args, count == ARGUMENTS ? args[PICKLER] : Py_None, &address);
+        status = pack_and_send(packer, args, count > PICKLER ? args[PICKLER] : Py_None, &address);
         if (status == CUMP_TIMED_OUT && !PyErr_Occurred())
             raise_full(state, packer->bytes);
-        else if (status < 0 && status != CUMP_UNSUPPORTED)
+        else if (status < 0 && !asks_for_repacking(status))
             cump_raise(state, status, NULL);
         packer->call = NULL;
         Py_DECREF(packer);

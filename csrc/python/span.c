@@ -12,12 +12,6 @@ static struct cump_py_span *span_of(PyObject *self)
     return (struct cump_py_span *)self;
 }
 
-static int to_address(PyObject *object, void *address)
-{
-    *(void **)address = PyLong_AsVoidPtr(object);
-    return !PyErr_Occurred();
-}
-
 struct cump_py_span *cump_py_span_new(struct cump_state *state, struct cump_lease *lease, char *start,
                                       uint64_t bytes)
 {
@@ -60,7 +54,8 @@ static PyObject *construct(PyTypeObject *type, PyObject *args, PyObject *keyword
     void *stream = NULL;
     unsigned long long bytes = 0;
     int device = 0;
-    if (!PyArg_ParseTuple(args, "OO&Ki|O&", &owner, to_address, &start, &bytes, &device, to_address, &stream))
+    if (!PyArg_ParseTuple(args, "OO&Ki|O&", &owner, cump_py_to_address, &start, &bytes, &device,
+                          cump_py_to_address, &stream))
         return NULL;
     int status = cump_memory_of_ordinal(device, &memory);
     if (status < 0)
@@ -77,6 +72,7 @@ static PyObject *construct(PyTypeObject *type, PyObject *args, PyObject *keyword
 static void dealloc(PyObject *self)
 {
     Py_CLEAR(span_of(self)->owner);
+    Py_CLEAR(span_of(self)->storage);
     cump_py_handle_dealloc(self);
 }
 
@@ -121,13 +117,15 @@ static PyObject *mark_shared(PyObject *self, PyObject *unused)
                               cump_lease_mark_shared(span->handle.lease, span->start, span->bytes));
 }
 
-static PyObject *record_stream(PyObject *self, PyObject *argument)
+/* record_stream(device, stream) */
+static PyObject *record_stream(PyObject *self, PyObject *args)
 {
     void *stream = NULL;
-    if (require_mapped(self) < 0 || !to_address(argument, (void *)&stream))
+    int device = 0;
+    if (require_mapped(self) < 0 || !PyArg_ParseTuple(args, "iO&", &device, cump_py_to_address, &stream))
         return NULL;
     return cump_none_or_raise(cump_state_of(self),
-                              cump_lease_add_stream(span_of(self)->handle.lease, stream));
+                              cump_gpu_note_stream(span_of(self)->handle.lease, device, stream));
 }
 
 static PyObject *await_stream(PyObject *self, PyObject *unused)
@@ -156,7 +154,7 @@ static PyObject *get_is_shared(PyObject *self, void *closure)
 
 static PyMethodDef methods[] = {
     {"dlpack", export_bytes, METH_NOARGS, NULL},          {"mark_shared", mark_shared, METH_NOARGS, NULL},
-    {"record_stream", record_stream, METH_O, NULL},       {"await_stream", await_stream, METH_NOARGS, NULL},
+    {"record_stream", record_stream, METH_VARARGS, NULL}, {"await_stream", await_stream, METH_NOARGS, NULL},
     {"issue_ticket", cump_py_issue_ticket, METH_O, NULL}, {0},
 };
 
@@ -173,6 +171,8 @@ static PyMemberDef members[] = {
     {"offset", T_ULONGLONG, offsetof(struct cump_py_span, offset), READONLY, NULL},
     {"stream", T_ULONGLONG, offsetof(struct cump_py_span, stream), 0, NULL},
     {"movable", T_BOOL, offsetof(struct cump_py_span, is_movable), 0, NULL},
+    {"storage", T_OBJECT, offsetof(struct cump_py_span, storage), 0, NULL},
+    {"copied_out", T_BOOL, offsetof(struct cump_py_span, is_copied_out), 0, NULL},
     {"readonly", T_BOOL, offsetof(struct cump_py_span, is_readonly), 0, NULL},
     {0},
 };
@@ -199,7 +199,7 @@ static PyObject *locate(PyObject *module, PyObject *args)
 {
     char *start = NULL;
     unsigned long long bytes = 0;
-    if (!PyArg_ParseTuple(args, "O&K", to_address, &start, &bytes))
+    if (!PyArg_ParseTuple(args, "O&K", cump_py_to_address, &start, &bytes))
         return NULL;
     struct cump_lease *lease = cump_lease_find(start);
     if (lease && bytes <= (uint64_t)(lease->base + lease->size - start))
@@ -208,7 +208,8 @@ static PyObject *locate(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static int supply_shared(int device, uint64_t bytes, struct cump_lease **lease, struct cump_wait *wait)
+static int supply_shared(int device, uint64_t bytes, bool is_shared, struct cump_lease **lease,
+                         struct cump_wait *wait)
 {
     struct cump_memory *memory = NULL;
     int status = cump_memory_of_ordinal(device, &memory);
@@ -219,22 +220,24 @@ static int supply_shared(int device, uint64_t bytes, struct cump_lease **lease, 
             cump_gpu_is_direct(memory) ? cump_supply_lease(memory, bytes, lease, wait) : CUMP_UNSUPPORTED;
     if (status == CUMP_UNSUPPORTED)
         return CUMP_FAIL(CUMP_DEVICE, "CUDA tensors go through host memory here, so none can be shared");
-    if (status == CUMP_OK)
-        status = cump_lease_mark_shared(*lease, (*lease)->base, (*lease)->size);
-    return status < 0 ? status : cump_gpu_note_streams(*lease);
+    if (status != CUMP_OK)
+        return status;
+    cump_gpu_hand_out(*lease);
+    return is_shared ? cump_lease_mark_shared(*lease, (*lease)->base, (*lease)->size) : CUMP_OK;
 }
 
-/* allocate(nbytes, device): new shared memory. */
+/* allocate(nbytes, device, is_shared): new memory that can go by reference, and if shared does so unasked. */
 static PyObject *allocate(PyObject *module, PyObject *args)
 {
     struct cump_call call = CUMP_CALL_FOREVER;
     struct cump_lease *lease = NULL;
     unsigned long long bytes = 0;
     int device = 0;
+    int is_shared = 0;
     int status;
-    if (!PyArg_ParseTuple(args, "Ki", &bytes, &device))
+    if (!PyArg_ParseTuple(args, "Kip", &bytes, &device, &is_shared))
         return NULL;
-    CUMP_RUN(&call, status, supply_shared(device, bytes, &lease, &call.wait));
+    CUMP_RUN(&call, status, supply_shared(device, bytes, is_shared, &lease, &call.wait));
     return wrap(module, status, lease, lease ? lease->memory : NULL, lease ? lease->base : NULL, bytes);
 }
 
@@ -264,7 +267,7 @@ static PyObject *lend(PyObject *module, PyObject *args)
     unsigned long long bytes = 0;
     unsigned long long loan = 0;
     int device = 0;
-    if (!PyArg_ParseTuple(args, "OO&KiK", &keep, to_address, &start, &bytes, &device, &loan) ||
+    if (!PyArg_ParseTuple(args, "OO&KiK", &keep, cump_py_to_address, &start, &bytes, &device, &loan) ||
         cump_need_sweeper(PyModule_GetState(module)) < 0)
         return NULL;
     if (((struct cump_state *)PyModule_GetState(module))->is_finishing)
@@ -299,9 +302,10 @@ static int redeem_memory(cump_id object, cump_id ticket, uint64_t offset, uint64
         return CUMP_FAIL(CUMP_INVALID, "this pickled tensor is corrupt: it lies outside its block");
     if (held->memory->ops->open)
         status = held->memory->ops->open(held->memory);
-    if (status == CUMP_OK)
-        status = cump_lease_mark_shared(held, held->base + offset, bytes);
-    return status < 0 ? status : cump_gpu_note_streams(held);
+    if (status < 0)
+        return status;
+    cump_gpu_hand_out(held);
+    return cump_lease_mark_shared(held, held->base + offset, bytes);
 }
 
 /* redeem_span(object, ticket, offset, nbytes) */
@@ -348,7 +352,7 @@ PyMethodDef cump_span_functions[] = {
     {"adopt", adopt, METH_VARARGS, NULL},
     {"lend", lend, METH_VARARGS, NULL},
     {"redeem_span", redeem_span, METH_VARARGS, NULL},
-    {"keep_for_snapshots", cump_py_keep_for_snapshots, METH_VARARGS, NULL},
+    {"write_piece", CUMP_FAST(cump_py_write_piece), NULL},
     {"dense_bytes", dense_bytes, METH_VARARGS, NULL},
     {0},
 };

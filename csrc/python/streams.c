@@ -15,33 +15,61 @@ int cump_py_torch_stream(int ordinal, void **stream)
     return find && find(ordinal, stream) == 0 ? 0 : -1;
 }
 
-static int ask_python(int ordinal, void **streams, int room)
+static void ask_python(int ordinal, struct cump_current_streams *streams)
 {
     PyObject *type = NULL;
     PyObject *value = NULL;
     PyObject *traceback = NULL;
-    int count = 0;
-    PyGILState_STATE gil = PyGILState_Ensure();
     PyErr_Fetch(&type, &value, &traceback);
-    PyObject *finder = Py_XNewRef(find_other_streams);
-    PyObject *found = finder ? PyObject_CallFunction(finder, "i", ordinal) : NULL;
-    for (; found && PyList_Check(found) && count < CUMP_MIN(PyList_GET_SIZE(found), room); count++)
-        streams[count] = PyLong_AsVoidPtr(PyList_GET_ITEM(found, count));
-    if (PyErr_Occurred())
+    PyObject *finder = Py_NewRef(find_other_streams);
+    PyObject *found = PyObject_CallFunction(finder, "i", ordinal);
+    for (Py_ssize_t i = 0; found && i < PyList_Size(found) && streams->count < CUMP_MAX_CURRENT_STREAMS; i++)
+        streams->handles[streams->count++] = PyLong_AsVoidPtr(PyList_GET_ITEM(found, i));
+    streams->is_complete = !PyErr_Occurred();
+    if (!streams->is_complete)
         PyErr_WriteUnraisable(finder);
     Py_XDECREF(found);
-    Py_XDECREF(finder);
+    Py_DECREF(finder);
     PyErr_Restore(type, value, traceback);
-    PyGILState_Release(gil);
-    return count;
 }
 
-int cump_py_current_streams(int ordinal, void *streams[CUMP_MAX_CURRENT_STREAMS])
+/* It never takes the GIL: a deleter's caller may hold any lock, and a thread with the GIL may want that lock.
+ */
+void cump_py_current_streams(int ordinal, struct cump_current_streams *streams)
 {
-    int count = cump_py_torch_stream(ordinal, &streams[0]) == 0;
-    if (CUMP_LOAD(find_other_streams) && Py_IsInitialized() && PyGILState_GetThisThreadState())
-        count += ask_python(ordinal, streams + count, CUMP_MAX_CURRENT_STREAMS - count);
-    return count;
+    streams->count = cump_py_torch_stream(ordinal, &streams->handles[0]) == 0;
+    streams->is_complete = !CUMP_LOAD(find_other_streams);
+    if (!streams->is_complete && Py_IsInitialized() && PyGILState_Check())
+        ask_python(ordinal, streams);
+}
+
+static PyObject *count_capture(PyObject *module, int step)
+{
+    (void)module;
+    Py_BEGIN_ALLOW_THREADS
+    cump_captures_count(step);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *begin_capture(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    return count_capture(module, 1);
+}
+
+static PyObject *end_capture(PyObject *module, PyObject *unused)
+{
+    (void)unused;
+    return count_capture(module, -1);
+}
+
+static PyObject *expect_unseen_captures(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    cump_captures_expect_unseen();
+    Py_RETURN_NONE;
 }
 
 static PyObject *use_torch_streams(PyObject *module, PyObject *address)
@@ -74,6 +102,40 @@ static PyObject *torch_stream(PyObject *module, PyObject *argument)
     return PyLong_FromVoidPtr(stream);
 }
 
+static int await_idle(int ordinal)
+{
+    struct cump_memory *memory = NULL;
+    int status = cump_memory_of_ordinal(ordinal, &memory);
+    return status < 0 ? status : cump_gpu_await_idle(memory);
+}
+
+/* await_gpu(ordinal): waits for the work queued on every stream, and breaks no capture. */
+static PyObject *await_gpu(PyObject *module, PyObject *argument)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    long ordinal = PyLong_AsLong(argument);
+    if (PyErr_Occurred())
+        return NULL;
+    cump_call_detach(&call);
+    int status = await_idle((int)ordinal);
+    cump_call_end(&call);
+    return cump_none_or_raise(PyModule_GetState(module), status);
+}
+
+static PyObject *awaits_gpu(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    return PyBool_FromLong(cump_release_awaits_device());
+}
+
+static PyObject *has_driver(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    return PyBool_FromLong(cump_gpu_has_driver());
+}
+
 /* use_team(path): copies torch tensors with the OpenMP threads of that loaded library, if it has them. */
 static PyObject *use_team(PyObject *module, PyObject *path)
 {
@@ -98,5 +160,11 @@ PyMethodDef cump_stream_functions[] = {
     {"use_torch_streams", use_torch_streams, METH_O, NULL},
     {"use_other_streams", use_other_streams, METH_O, NULL},
     {"torch_stream", torch_stream, METH_O, NULL},
+    {"has_driver", has_driver, METH_NOARGS, NULL},
+    {"await_gpu", await_gpu, METH_O, NULL},
+    {"awaits_gpu", awaits_gpu, METH_NOARGS, NULL},
+    {"begin_capture", begin_capture, METH_NOARGS, NULL},
+    {"end_capture", end_capture, METH_NOARGS, NULL},
+    {"expect_unseen_captures", expect_unseen_captures, METH_NOARGS, NULL},
     {0},
 };

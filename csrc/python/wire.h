@@ -25,6 +25,7 @@ enum {
     CUMP_PART_WHOLE = 2,     /* all of that slot's memory is shared, not only this part */
     CUMP_PART_MOVABLE = 4,
     CUMP_PART_READONLY = 8,
+    CUMP_PART_COPIED_OUT = 16,
 };
 
 struct cump_part {

@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 
 from cump import _core
 
+ContainerRule = Callable[[Any, _core.Packer], Any]
+"""Tells the packer which tensors inside a value stay on the host. Returns its reduce value, or None."""
+
 
 class Adapter(NamedTuple):
     types: tuple[type, ...]
@@ -25,18 +28,22 @@ class Adapter(NamedTuple):
     current_stream: Callable[[int], int] | None = None
     """The calling thread's stream on a GPU. torch has none here, because C asks it directly."""
     empty_cache: Callable[[], None] | None = None
-    is_shared_in_place: Callable[[Any], bool] | None = None
-    """Whether a value outside cump's memory travels by reference all the same."""
+    is_shared: Callable[[Any], bool] | None = None
+    """Whether a value travels by reference unasked, where its address alone doesn't say."""
+    containers: tuple[type, ...] = ()
+    note_container: ContainerRule | None = None
 
 
 _BY_PACKAGE = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jaxlib": "jax"}
 
 _adapters: list[Adapter] = []
+# By the id of a type, with a weak reference that removes the entry, so that no class is kept alive.
+_found: dict[int, tuple[Adapter | None, ContainerRule | None, weakref.ref[type]]] = {}
 
 
 def register(adapter: Adapter) -> None:
     _adapters.append(adapter)
-    _find_adapter.cache_clear()
+    _found.clear()
     if adapter.current_stream:
         _core.use_other_streams(_current_streams)
 
@@ -52,15 +59,24 @@ def load_torch_if_imported() -> None:
         load("torch")
 
 
-@functools.lru_cache(maxsize=512)
-def _find_adapter(kind: type) -> Adapter | None:
+def _find(kind: type) -> tuple[Adapter | None, ContainerRule | None, object]:
     for base in kind.__mro__:
         if name := _BY_PACKAGE.get(str(base.__module__).partition(".")[0]):
             load(name)
-    return next((adapter for adapter in _adapters if issubclass(kind, adapter.types)), None)
+    entry = _found[id(kind)] = (
+        next((adapter for adapter in _adapters if issubclass(kind, adapter.types)), None),
+        next((adapter.note_container for adapter in _adapters if issubclass(kind, adapter.containers)), None),
+        weakref.ref(kind, functools.partial(_found.pop, id(kind))),
+    )
+    return entry
 
 
-adapter_for: Callable[[type], Adapter | None] = _find_adapter  # The cache's own type refuses a class.
+def adapter_for(kind: type) -> Adapter | None:
+    return (_found.get(id(kind)) or _find(kind))[0]
+
+
+def container_rule(kind: type) -> ContainerRule | None:
+    return (_found.get(id(kind)) or _find(kind))[1]
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -83,13 +99,13 @@ _kept_streams: dict[int, object] = {}
 
 
 @functools.cache
-def _fences_streams() -> bool:
+def fences_streams() -> bool:
     return bool(_core.driver_info()["fence"] == "stream")
 
 
 def keep_stream(stream: object, pointer: int) -> int:
     """The stream fence may use a stream's handle at any later time, so the stream must not be destroyed."""
-    if _fences_streams():
+    if fences_streams():
         _kept_streams.setdefault(pointer, stream)
     return pointer
 
@@ -107,11 +123,8 @@ def goes_by_reference(span: _core.Span | None, share: bool | None) -> bool:
 
 
 def as_reference(span: _core.Span | None, share: bool | None) -> _core.Span | None:
-    """The span, if the rule sends it by reference, after which it is shared here too."""
-    if span is None or not goes_by_reference(span, share):
-        return None
-    span.mark_shared()
-    return span
+    """The span, if the rule sends it by reference."""
+    return span if goes_by_reference(span, share) else None
 
 
 class _Loan:
@@ -127,8 +140,9 @@ class _Loan:
 _loans: weakref.WeakValueDictionary[tuple[int, int], _Loan] = weakref.WeakValueDictionary()
 
 
-def is_lent(pointer: int, nbytes: int) -> bool:
-    return (pointer, nbytes) in _loans
+def lent_owner(pointer: int, nbytes: int) -> Any:
+    """What keeps that memory, if it is on loan."""
+    return getattr(_loans.get((pointer, nbytes)), "owner", None)
 
 
 def lend(owner: object, pointer: int, nbytes: int, device: int) -> _core.Span | None:

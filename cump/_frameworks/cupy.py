@@ -30,7 +30,7 @@ def _rebuild(span: _core.Span, dtype: np.dtype[Any], shape: Any, strides: Any, o
     import cupy
 
     install()
-    span.record_stream(_current_stream(span.device))
+    span.record_stream(span.device, _current_stream(span.device))
     memory = cupy.cuda.UnownedMemory(span.pointer, span.nbytes, span, span.device)
     with cupy.cuda.Device(span.device):
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, offset), strides)

@@ -55,6 +55,7 @@ def _reduce(array: Any, packer: _core.Packer) -> Any:
         span = _core.Span(flat, flat.unsafe_buffer_pointer(), flat.nbytes, device.local_hardware_id)
     else:
         return NotImplemented
+    span.copied_out = True
     return _rebuild, (span, array.dtype, array.shape)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import pickle
+import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Literal
 
@@ -45,7 +46,9 @@ def snapshot(array: NDArray[Any], *, movable: bool) -> tuple[_core.Span, tuple[i
     if nbytes < 0:
         array = np.array(array, order="K", subok=False)
         nbytes = array.nbytes
-    span = _core.Span(array, _pointer(array), nbytes, _core.HOST)
+    # NumPy resizes no array that has a weak reference.
+    keep = array, weakref.ref(array.base if isinstance(array.base, np.ndarray) else array)
+    span = _core.Span(keep, _pointer(array), nbytes, _core.HOST)
     span.movable = movable
     span.readonly = nbytes < array.nbytes
     return span, array.strides

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing import reductions
 
 from cump import _core, _frameworks
-from cump._frameworks import torch_storage
+from cump._compat import cpython, torch_memory
+from cump._errors import DeviceError
+from cump._frameworks import torch_attributes, torch_cuda, torch_storage
 from cump._pickling import registered_reducer
 
 _torch: Any = torch  # For its private and untyped parts.
@@ -20,6 +22,24 @@ _STANDARD_PICKLES = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex_
 _DLPACK_DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 _COPYABLE_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _HAS_NAMES = hasattr(torch.Tensor, "has_names")
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+_torch_reduce_tensor: Any = reductions.reduce_tensor
+_torch_reduce_storage: Any = reductions.reduce_storage
+
+
+class _Rules(NamedTuple):
+    """What a packer says, for a pickler that has none."""
+
+    share: bool | None = True
+    is_drop_in: bool = True
+    on_host: None = None
+
+    def keep_on_host(self, tensor: object) -> None:
+        pass
+
+
+Rules = _core.Packer | _Rules
 
 
 def _dress(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool) -> torch.Tensor:
@@ -79,20 +99,43 @@ def _reduce_sparse(tensor: torch.Tensor) -> Any:
     return _rebuild_compressed, (parts, size, str(tensor.layout).removeprefix("torch."))
 
 
-def _reduce_snapshot(tensor: torch.Tensor) -> Any:
-    original = tensor  # Kept too, until the stream has made the dense copy.
-    item = tensor.element_size()
+def _without_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense copy, read from the memory that the tensor has now, whatever becomes of its storage."""
+    item, storage = tensor.element_size(), tensor.untyped_storage()
+    strides = [stride * item for stride in tensor.stride()]
+    pointer, nbytes = _frameworks.extent(tensor.data_ptr(), tensor.shape, strides, item)
+    kept = torch_storage.guard(storage, pointer, nbytes)
+    memory = torch_memory.alias(pointer, nbytes, storage.device)
+    copy = torch_storage.view(memory, _COPYABLE_OF_SIZE[item], 0, tensor.shape, tensor.stride()).clone()
+    if not kept.covers(pointer, nbytes):
+        return _without_gaps(tensor)
+    return copy.view(tensor.dtype)
+
+
+def _reduce_snapshot(tensor: torch.Tensor, is_movable: bool) -> Any:
+    item, device = tensor.element_size(), tensor.get_device()
+    if torch_cuda.current_stream(device):
+        torch_cuda.keep_for_stream(tensor)
+    original = tensor
     nbytes = _core.dense_bytes(tuple(tensor.shape), tuple(stride * item for stride in tensor.stride()), item)
     if nbytes < 0:
-        tensor = tensor.view(_COPYABLE_OF_SIZE[item]).clone().view(tensor.dtype)
+        tensor = _without_gaps(tensor)
         nbytes = tensor.nbytes
-    if nbytes and not tensor.data_ptr():
-        raise ValueError("this tensor has a shape but no memory: its storage was freed")
-    span = torch_storage.snapshot((original, tensor), tensor.data_ptr(), nbytes, tensor.get_device())
+    storage, pointer = tensor.untyped_storage(), tensor.data_ptr()
+    if tensor is not original and tensor.is_cuda:
+        vars(storage)["_cump_source"] = original  # Kept until the stream has made the dense copy.
+    owner = torch_storage.guard(storage, pointer, nbytes) if nbytes else None
+    span = torch_storage.snapshot(owner, pointer, nbytes, device)
+    span.movable = is_movable
     return _rebuild_dense, (span, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())
 
 
-def _reduce_plain(tensor: torch.Tensor, share: bool | None) -> Any:
+def _reduce_plain(tensor: torch.Tensor, rules: Rules) -> Any:
+    is_movable = id(tensor) not in (rules.on_host or ())
+    if tensor.is_nested:
+        reduced = _torch.Tensor.__reduce_ex__(tensor, 5)
+        _keep_on_host(reduced[1][1:], rules)  # Its sizes, strides and offsets.
+        return reduced
     if not torch_storage.is_strided(tensor):
         is_sparse = tensor.is_sparse or tensor.layout in _COMPRESSED_BY_ROW + _COMPRESSED_BY_COLUMN
         return _reduce_sparse(tensor) if is_sparse else NotImplemented
@@ -103,22 +146,27 @@ def _reduce_plain(tensor: torch.Tensor, share: bool | None) -> Any:
     if _HAS_NAMES and _torch.Tensor.has_names(tensor):
         return _name, (_torch.Tensor.rename(tensor, None), _torch.Tensor.names.__get__(tensor))
     if tensor._is_zerotensor():
-        return _reduce_snapshot(torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device))
-    if not torch_storage.goes_by_reference(tensor.untyped_storage(), share):
-        return _reduce_snapshot(tensor)
-    if tensor.is_cuda and not torch_storage.can_reference_gpu(tensor.untyped_storage(), tensor):
+        return _reduce_snapshot(
+            torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), is_movable
+        )
+    tensor = tensor.detach()  # Another thread may rebind the caller's, but not this one.
+    storage = tensor.untyped_storage()
+    if not torch_storage.goes_by_reference(storage, rules.share):
+        return _reduce_snapshot(tensor, is_movable)
+    if tensor.is_cuda and torch_storage.reference(storage) is None:
         return _torch_reduce_tensor(tensor)
     geometry = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-    return torch_storage.view, (tensor.untyped_storage(), *geometry)
+    return torch_storage.view, (storage, *geometry)
 
 
 def _own_reducer(subclass: type) -> Any:
     """One that is registered for a subclass, unless it only asks for a plain tensor's treatment."""
     reducer = None if subclass is torch.nn.Parameter else registered_reducer(subclass)
-    return None if reducer in (_torch_reduce_tensor, _reduce_for_other_queues) else reducer
+    is_standard = isinstance(reducer, _SparesBlocks) and reducer.otherwise is _torch_reduce_tensor
+    return None if is_standard or reducer is _torch_reduce_tensor else reducer
 
 
-def _reduce_tensor(tensor: torch.Tensor, share: bool | None) -> Any:
+def _reduce_tensor(tensor: torch.Tensor, rules: Rules) -> Any:
     kind = type(tensor)
     if kind is not torch.Tensor and (reducer := _own_reducer(kind)):
         return reducer(tensor)
@@ -133,20 +181,79 @@ def _reduce_tensor(tensor: torch.Tensor, share: bool | None) -> Any:
     ):
         return NotImplemented  # It knows best. The tensors and storages inside it come back here.
     with _torch._C.DisableTorchFunctionSubclass():
-        if share and tensor.is_cpu and torch_storage.is_strided(tensor):
-            torch_storage.share([tensor])  # Before detach() makes a second user of the storage.
-        state = _torch._utils._get_obj_state(tensor) if kind is not torch.Tensor or vars(tensor) else None
+        state: Any
+        set_state: Any
+        if rules.is_drop_in and kind in (torch.Tensor, torch.nn.Parameter):
+            state, set_state = torch_attributes.pack(tensor), torch_attributes.unpack
+        else:
+            state = _torch._utils._get_obj_state(tensor) if kind is not torch.Tensor or vars(tensor) else None
+            set_state = _set_state
+            _keep_on_host(vars(tensor).values(), rules)
         if kind is torch.Tensor and not state and not tensor.requires_grad:
-            return _reduce_plain(tensor, share)
-        if share and tensor.is_cuda and torch_storage.is_strided(tensor):
-            torch_storage.can_reference_gpu(tensor.untyped_storage(), tensor)
-        return _dress, (kind, tensor.detach(), tensor.requires_grad), state or None, None, None, _set_state
+            return _reduce_plain(tensor, rules)
+        plain = tensor.detach()
+        if rules.on_host and id(tensor) in rules.on_host:
+            rules.keep_on_host(plain)
+        return _dress, (kind, plain, tensor.requires_grad), state or None, None, None, set_state
 
 
-def _reduce(value: Any, packer: _core.Packer) -> Any:
+def _reduce_storage(storage: torch_memory.Storage, rule: bool | None) -> Any:
+    if storage.device.type not in ("cpu", "cuda"):
+        return NotImplemented
+    if not torch_storage.goes_by_reference(storage, rule):
+        pointer, nbytes = storage.data_ptr(), storage.nbytes()
+        owner = torch_storage.guard(storage, pointer, nbytes) if nbytes else None
+        return torch_storage.from_span, (
+            torch_storage.snapshot(
+                owner, pointer, nbytes, storage.get_device() if storage.is_cuda else _core.HOST
+            ),
+        )
+    if span := torch_storage.reference(storage):
+        return torch_storage.from_span, (span,)
+    if not storage.is_cuda:
+        return _torch_reduce_storage(storage)  # A named file, of the file_system strategy.
+    raise DeviceError(
+        f"the driver can't lend this memory on {storage.device}; use cump.share_, "
+        "or send a snapshot with share=False"
+    )
+
+
+def _reduce(value: Any, rules: Rules) -> Any:
     if isinstance(value, torch.UntypedStorage):
-        return torch_storage.reduce(value, packer.share)
-    return _reduce_tensor(value, packer.share)
+        return _reduce_storage(value, rules.share)
+    return _reduce_tensor(value, rules)
+
+
+def _host_tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Those among the values, or one container deep, other than parameters."""
+    for value in values:
+        kind = type(value)
+        for item in value.values() if kind is dict else value if kind in (list, tuple) else (value,):
+            if (
+                issubclass(type(item), torch.Tensor)
+                and item.is_cpu
+                and not isinstance(item, torch.nn.Parameter)
+            ):
+                yield item
+
+
+def _keep_on_host(values: Iterable[Any], rules: Rules) -> None:
+    for tensor in _host_tensors(values):
+        rules.keep_on_host(tensor)
+
+
+def _note_container(value: Any, packer: _core.Packer) -> Any:
+    """A message that changes device leaves on the host what torch's own `to` would."""
+    if isinstance(value, torch.Generator):
+        reduced: Any = value.__reduce_ex__(5)
+        _keep_on_host(reduced[2:], packer)
+        return reduced
+    if not isinstance(value, torch.nn.Module):
+        _keep_on_host([value.batch_sizes], packer)
+    elif loose := list(_host_tensors(v for name, v in vars(value).items() if name not in _MODULE_PARTS)):
+        buffers = set(map(id, value.buffers()))
+        _keep_on_host((tensor for tensor in loose if id(tensor) not in buffers), packer)
+    return None
 
 
 def _locate(value: Any) -> _core.Span | None:
@@ -155,42 +262,63 @@ def _locate(value: Any) -> _core.Span | None:
     return torch_storage.locate(value)
 
 
-def _is_shared_in_place(value: Any) -> bool:
+def _is_shared(value: Any) -> bool:
     if not isinstance(value, torch.Tensor):
-        return torch_storage.is_shared_in_place(value)
-    return torch_storage.is_strided(value) and torch_storage.is_shared_in_place(value.untyped_storage())
+        return torch_storage.is_shared(value)
+    return torch_storage.is_strided(value) and torch_storage.is_shared(value.untyped_storage())
 
 
-def _empty_cache() -> None:
-    if _torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+class _SparesBlocks:
+    """A reducer for multiprocessing's own queues and pipes.
+
+    torch's would move a CPU tensor off its block, and can't send a CUDA one at all.
+    """
+
+    def __init__(self, otherwise: Callable[[Any], Any]) -> None:
+        self.otherwise = otherwise
+
+    def __call__(self, value: Any) -> Any:
+        with torch_storage.moving:
+            if _locate(value):
+                return _reduce(value, _Rules())
+            if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
+                torch_storage.mark_passed(value)
+            return self.otherwise(value)
 
 
-_torch_reduce_tensor: Any = reductions.reduce_tensor
-
-
-def _reduce_for_other_queues(tensor: torch.Tensor) -> Any:
-    """torch's own reducer would move a CPU tensor off its block, and can't send a CUDA one at all."""
-    return _reduce_tensor(tensor, True) if _locate(tensor) else _torch_reduce_tensor(tensor)
+def _spare_blocks(kind: type, reducer: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Applies to later reducers too, such as those of another call to init_reductions."""
+    applies = (
+        kind in (torch.Tensor, torch.nn.Parameter, torch.UntypedStorage) or reducer is _torch_reduce_tensor
+    )
+    return _SparesBlocks(reducer) if applies and not isinstance(reducer, _SparesBlocks) else reducer
 
 
 def _install() -> None:
     base = _torch._C.TensorBase
+    torch_storage.install()
     _core.configure(
         to_dlpack=_torch._C._to_dlpack,
         from_dlpack=_torch._C._from_dlpack,
-        is_torch_shared=torch_storage.is_shared_by_torch,
+        is_torch_shared=torch_memory.is_mapped,
+        keep_for_stream=torch_cuda.keep_for_stream,
+        tie=torch_storage.tie,
         tensor_checks=(base.is_conj, base.is_neg, *([base.has_names] if _HAS_NAMES else [])),
         share_whole=torch_storage.share_whole,
         exact_dtypes=frozenset(getattr(torch, name) for name in _DLPACK_DTYPES.split()),
         Tensor=torch.Tensor,
     )
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        ForkingPickler.register(kind, _reduce_for_other_queues)
-    torch_storage.install()
-    types = (torch.Tensor, torch.UntypedStorage)
+    cpython.adjust_reducers(_spare_blocks)
     _frameworks.register(
-        _frameworks.Adapter(types, _reduce, _locate, None, _empty_cache, _is_shared_in_place)
+        _frameworks.Adapter(
+            types=(torch.Tensor, torch.UntypedStorage),
+            reduce=_reduce,
+            locate=_locate,
+            empty_cache=torch_cuda.empty_cache,
+            is_shared=_is_shared,
+            containers=(torch.nn.Module, torch.nn.utils.rnn.PackedSequence, torch.Generator),
+            note_container=_note_container,
+        )
     )
 
 

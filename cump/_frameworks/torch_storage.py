@@ -1,54 +1,41 @@
 """Where a torch storage lives, and how it is shared.
 
-A storage is in cump's memory, in torch's own shared memory, or private. A private one that must be shared is
-moved into a block if it is on the host, and lent in place if it is on a GPU.
+A storage is in cump's memory, in torch's own shared memory, or private. A private one that must go by
+reference is moved into a block if it is on the host, and lent in place if it is on a GPU. That makes it
+*passed*: other processes have its memory, but it goes on travelling as a snapshot unless asked. Only a
+*shared* one goes by reference unasked.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
 
-from cump import _core, _devices, _domain, _frameworks, _memory
-from cump._errors import DeviceError
+from cump import _core, _domain, _frameworks, _memory
+from cump._compat import torch_memory
+from cump._compat.torch_memory import Storage
+from cump._frameworks import torch_cuda
 
 _torch: Any = torch  # For its private and untyped parts.
-Storage = Any  # torch.UntypedStorage, most of whose methods are untyped.
 
 _ALIGNMENT = 256
-_LIBRARIES = os.path.join(os.path.dirname(torch.__file__), "lib")
 
-is_shared_by_torch = _torch._C.StorageBase.is_shared
 _torch_share_memory = torch.UntypedStorage.share_memory_
-_torch_reduce_storage: Any = reductions.reduce_storage
+
+moving = threading.RLock()
+"""Held from finding that a storage is private until it has moved, so that it moves only once."""
 
 
-@functools.cache
-def start_cuda() -> None:
-    """Get torch ready to wrap GPU memory, and let C ask it for the current stream."""
-    if torch.version.cuda is None:
-        raise DeviceError("this build of torch has no CUDA; make the queue with device='cpu'")
-    _torch.cuda.init()
-    library = ctypes.CDLL(os.path.join(_LIBRARIES, "libtorch_cuda.so"))
-    _core.use_torch_streams(
-        ctypes.cast(library.aoti_torch_get_current_cuda_stream, ctypes.c_void_p).value or 0
-    )
-
-
-def _stream(device: int) -> int:
-    if device == _core.HOST:
-        return 0
-    start_cuda()
-    return _core.torch_stream(device)
+def _forget_lock() -> None:
+    global moving
+    moving = threading.RLock()
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -69,8 +56,25 @@ def locate(storage: Storage) -> _core.Span | None:
     return _core.locate(storage.data_ptr(), nbytes) if nbytes else None
 
 
+def guard(storage: Storage, pointer: int, nbytes: int) -> _core.Guard:
+    """What stands between those bytes and a thread that resizes or shares their storage."""
+    result = _core.Guard(storage, not storage.is_cuda and not torch_memory.is_mapped(storage))
+    if not result.covers(pointer, nbytes):
+        raise _changed() if storage.nbytes() else ValueError(NO_MEMORY)
+    return result
+
+
+NO_MEMORY = "this tensor has a shape but no memory: its storage was freed"
+
+
+def _changed() -> RuntimeError:
+    return RuntimeError(
+        "a tensor's storage is too small for it, or was resized by another thread while cump was reading it"
+    )
+
+
 def snapshot(owner: object, pointer: int, nbytes: int, device: int) -> _core.Span:
-    return _core.Span(owner, pointer, nbytes, device, _stream(device))
+    return _core.Span(owner, pointer, nbytes, device, torch_cuda.current_stream(device))
 
 
 @functools.cache
@@ -80,10 +84,26 @@ def _load_adapter() -> None:
 
 
 def from_span(span: _core.Span) -> Storage:
-    _load_adapter()
-    if span.device != _core.HOST:
-        span.record_stream(_stream(span.device))
-    return _torch._C._from_dlpack(span.dlpack()).untyped_storage()
+    """The one storage of a span."""
+    if span.storage is None:
+        _load_adapter()
+        span.record_stream(span.device, torch_cuda.current_stream(span.device))
+        if span.nbytes:
+            span.storage = _torch._C._from_dlpack(span.dlpack()).untyped_storage()
+        else:  # An ordinary one, which can grow.
+            span.storage = _torch.UntypedStorage(
+                0, device="cpu" if span.device == _core.HOST else span.device
+            )
+    return span.storage
+
+
+def tie(first: Any, second: Any) -> Any:
+    """Put a tensor or span of a message on the storage of an earlier one that has the same bytes."""
+    storage = from_span(first) if isinstance(first, _core.Span) else first.untyped_storage()
+    if isinstance(second, _core.Span):
+        second.storage = storage
+        return second
+    return second.set_(storage, 0, second.shape, second.stride())
 
 
 def view(storage: Storage, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
@@ -97,122 +117,114 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tens
     return view(from_span(span), dtype, 0, shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
 
 
-def _can_move(storage: Storage, tensors: Sequence[torch.Tensor]) -> bool:
-    """A newer torch can repoint a storage with all its views. An older one can repoint only tensors."""
-    if _frameworks.is_lent(storage.data_ptr(), storage.nbytes()):
-        return False
-    if hasattr(storage, "_swap_data_ptr_"):
-        return True
-    is_plain = not any(t.is_conj() or t.is_neg() or t.is_inference() for t in tensors)
-    return is_plain and _torch._C._storage_Use_Count(storage._cdata) == len(tensors) + 1
-
-
-def _repoint(storage: Storage, tensors: Sequence[torch.Tensor], new: Storage) -> None:
-    if hasattr(storage, "_swap_data_ptr_"):
-        has_outside_users = not storage.resizable()
-        storage._swap_data_ptr_(new)
-        _core.keep_for_snapshots(new, new.data_ptr(), new.nbytes())
-        if has_outside_users:  # An array from numpy() still points to the old memory.
-            storage._cump_former = new
-        return
-    _core.keep_for_snapshots(storage, storage.data_ptr(), storage.nbytes())
-    for tensor in tensors:
-        with torch.inference_mode(False):
-            tensor.data = view(new, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
-
-
-def _move(groups: Sequence[tuple[Storage, Sequence[torch.Tensor]]], device: int) -> None:
-    """Move storages of one device, each with the tensors known to use it, into one new block."""
-    sizes = [-(-storage.nbytes() // _ALIGNMENT) * _ALIGNMENT for storage, _ in groups]
-    block = _memory.allocate(sum(sizes), device)
+def _move(storages: Sequence[Storage], device: int, *, is_shared: bool) -> None:
+    """Move storages of one device, with all their views, into one new block. Needs `moving`."""
+    places = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
+    sizes = [-(-nbytes // _ALIGNMENT) * _ALIGNMENT for _, nbytes in places]
+    block = _memory.allocate(sum(sizes), device, is_shared=is_shared)
     pointer = block.pointer
     copies = []
     if device != _core.HOST:  # Any stream may be writing the old memory, or be given it next.
-        torch.cuda.synchronize(device)
-    for (storage, _), size in zip(groups, sizes, strict=True):
-        span = _core.locate(pointer, storage.nbytes())
+        _core.await_gpu(device)
+    for storage, (start, nbytes), size in zip(storages, places, sizes, strict=True):
+        span = _core.locate(pointer, nbytes)
         assert span is not None
-        copies.append(from_span(span).copy_(storage))
+        kept = guard(storage, start, nbytes)
+        copies.append(from_span(span).copy_(torch_memory.alias(start, nbytes, storage.device)))
+        del kept
         pointer += size
     if device != _core.HOST:
-        torch.cuda.synchronize(device)
-    for (storage, tensors), new in zip(groups, copies, strict=True):
-        _repoint(storage, tensors, new)
+        _core.await_gpu(device)
+    for storage, place, new in zip(storages, places, copies, strict=True):
+        if place != (storage.data_ptr(), storage.nbytes()):
+            raise _changed()
+        has_outside_users = not storage.resizable()
+        torch_memory.swap_memory(storage, new)
+        if has_outside_users:  # An array from numpy() still points to the old memory.
+            storage._cump_former = new
 
 
-def _move_by_torch(storage: Storage) -> None:
-    """This takes the views along, but frees the old memory at once."""
-    if _core.keep_for_snapshots(None, storage.data_ptr(), storage.nbytes()):
-        raise RuntimeError(
-            f"torch {torch.__version__} can't share a tensor while a put is waiting to copy it"
-        )
-    storage._share_fd_cpu_()
+def is_shared_by_torch(storage: Storage) -> bool:
+    """torch also calls a storage shared that only maps a file."""
+    return bool(torch_memory.is_mapped(storage)) and torch_memory.shared_descriptor(storage) != -1
 
 
-def is_shared_in_place(storage: Storage) -> bool:
-    """Whether a storage outside cump's memory is shared all the same: by torch, or by always being lent."""
-    return hasattr(storage, "_cump_lends") if storage.is_cuda else bool(is_shared_by_torch(storage))
+def always_lends(storage: Storage) -> bool:
+    return hasattr(storage, "_cump_lends")
+
+
+def is_shared(storage: Storage) -> bool:
+    """Whether it travels by reference unasked."""
+    if hasattr(storage, "_cump_passed") or not storage.nbytes():
+        return False
+    if span := locate(storage):
+        return span.is_shared
+    return always_lends(storage) if storage.is_cuda else is_shared_by_torch(storage)
+
+
+def goes_by_reference(storage: Storage, rule: bool | None) -> bool:
+    return is_shared(storage) if rule is None else rule and storage.nbytes() > 0
+
+
+def mark_passed(storage: Storage) -> None:
+    """Keep a storage travelling as it does now, though it is about to go by reference."""
+    if not is_shared(storage):
+        storage._cump_passed = True
 
 
 def _needs_moving(storage: Storage) -> bool:
-    if span := locate(storage):
-        span.mark_shared()
+    if locate(storage) or not storage.nbytes():
         return False
-    return storage.nbytes() > 0 and not is_shared_in_place(storage)
+    if not storage.data_ptr():
+        raise ValueError(NO_MEMORY)
+    if storage.is_cuda:
+        return True
+    if is_shared_by_torch(storage):
+        return False
+    if storage.filename is not None:
+        raise ValueError(
+            f"this tensor writes through to the file {storage.filename}, which moving it to shared memory "
+            "would end; call torch.from_file in each process, or send a snapshot with share=False"
+        )
+    return True
 
 
 def share(tensors: Sequence[torch.Tensor]) -> None:
     """Put tensors in shared memory, in place and with their views."""
-    groups: dict[int, tuple[Storage, list[torch.Tensor]]] = {}
-    for tensor in tensors:
-        if not is_strided(tensor):
-            raise TypeError(f"only dense CPU and CUDA tensors can be shared, not {tensor.type()}")
-        storage: Storage = tensor.untyped_storage()
-        groups.setdefault(storage._cdata, (storage, []))[1].append(tensor)
-
+    if odd := [tensor for tensor in tensors if not is_strided(tensor)]:
+        raise TypeError(f"only dense CPU and CUDA tensors can be shared, not {odd[0].type()}")
+    storages: dict[int, Storage] = {
+        torch_memory.address_of(s): s for s in map(torch.Tensor.untyped_storage, tensors)
+    }
     movable = defaultdict(list)
-    for storage, users in groups.values():
-        if not _needs_moving(storage):
-            continue
-        if _can_move(storage, users):
-            movable[_device_of(storage)].append((storage, users))
-        elif storage.is_cuda:
-            storage._cump_lends = (
-                True  # Its views or borrowers can't follow it, so it stays and is always lent.
-            )
-            _core.configure(is_gpu_shared=is_shared_in_place)
-        else:
-            _move_by_torch(storage)
-    for device, group in movable.items():
-        _move(group, device)
+    with moving:
+        for storage in storages.values():
+            if storage.is_cuda and _frameworks.lent_owner(storage.data_ptr(), storage.nbytes()):
+                storage._cump_lends = True  # Its borrowers couldn't follow it, so it stays where it is.
+                _core.configure(is_gpu_shared=always_lends)
+            elif _needs_moving(storage):
+                movable[_device_of(storage)].append(storage)
+        for device, group in movable.items():
+            _move(group, device, is_shared=True)
+        for storage in storages.values():
+            _mark_shared(storage)
 
 
-def goes_by_reference(storage: Storage, rule: bool | None) -> bool:
-    if rule is not None:
-        return rule and storage.nbytes() > 0
+def _mark_shared(storage: Storage) -> None:
+    if hasattr(storage, "_cump_passed"):
+        del storage._cump_passed
     if span := locate(storage):
-        return span.is_shared
-    return storage.nbytes() > 0 and is_shared_in_place(storage)
+        span.mark_shared()
 
 
 def _lend(storage: Storage) -> _core.Span | None:
-    return _frameworks.lend(storage, storage.data_ptr(), storage.nbytes(), _device_of(storage))
-
-
-@functools.cache
-def _allocator_lends() -> bool:
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
-    return "expandable_segments" not in settings and "cudaMallocAsync" not in settings
-
-
-def can_reference_gpu(storage: Storage, tensor: torch.Tensor) -> bool:
-    """Expandable segments and the async allocator have no handle to lend, so their tensors are moved."""
-    if _allocator_lends() or not storage.nbytes() or locate(storage) or _lend(storage):
-        return True
-    if not storage.resizable() or not _can_move(storage, [tensor]):
-        return False
-    _move([(storage, [tensor])], _device_of(storage))
-    return True
+    """The guard keeps the memory for its readers, even if the storage is resized."""
+    torch_cuda.watch_record_stream()
+    pointer, nbytes = storage.data_ptr(), storage.nbytes()
+    kept = _frameworks.lent_owner(pointer, nbytes) or _core.Guard(storage, True)
+    if isinstance(kept, _core.Guard) and not kept.covers(pointer, nbytes):
+        raise _changed()
+    return _frameworks.lend(kept, pointer, nbytes, _device_of(storage))
 
 
 def _adopt(storage: Storage) -> _core.Span | None:
@@ -220,11 +232,7 @@ def _adopt(storage: Storage) -> _core.Span | None:
     pointer, span = getattr(storage, "_cump_adopted", (0, None))
     if span is not None and pointer == storage.data_ptr():
         return span  # type: ignore[no-any-return]
-    try:
-        fd = storage._get_shared_fd()
-    except RuntimeError:
-        return None
-    if fd < 0:
+    if (fd := torch_memory.shared_descriptor(storage)) is None:
         return None
     _domain.ensure()
     adopted = _core.adopt(fd, storage.nbytes())
@@ -232,68 +240,57 @@ def _adopt(storage: Storage) -> _core.Span | None:
     return adopted
 
 
-def _reference(storage: Storage) -> _core.Span | None:
-    return _frameworks.as_reference(locate(storage), True) or (_lend if storage.is_cuda else _adopt)(storage)
+def reference(storage: Storage) -> _core.Span | None:
+    """The span by which a storage goes by reference. None if only torch's own means can send it."""
+    device = _device_of(storage)
+    stream = torch_cuda.current_stream(device)
+    with moving:
+        mark_passed(storage)
+        span = locate(storage)
+        if span is None and _needs_moving(storage):
+            span = None if device == _core.HOST else _lend(storage)
+            # Expandable segments and the async allocator have no handle to lend, so those move too.
+            if span is None and (device == _core.HOST or storage.resizable()):
+                _move([storage], device, is_shared=False)
+                span = locate(storage)
+        elif span is None:
+            span = _adopt(storage)
+    if span is not None:
+        span.stream = stream
+    return span
 
 
-def share_whole(tensor: torch.Tensor) -> _core.Span | None:
+def share_whole(tensor: torch.Tensor, rule: bool | None) -> _core.Span | None:
     """The usual case, which C can send with no pickling: a tensor that is all of its storage."""
     if not is_strided(tensor) or not tensor.is_contiguous():
         return None
     storage: Storage = tensor.untyped_storage()
-    if not 0 < tensor.nbytes == storage.nbytes() or not storage.data_ptr():
+    if not 0 < tensor.nbytes == storage.nbytes() or not (rule or is_shared(storage)):
         return None
-    if tensor.is_cuda:
-        start_cuda()
-    elif _needs_moving(storage):
-        share([tensor])
-        storage = tensor.untyped_storage()
-    return _reference(storage)
-
-
-def reduce(storage: Storage, rule: bool | None) -> Any:
-    if storage.device.type not in ("cpu", "cuda"):
-        return NotImplemented
-    device = _device_of(storage)
-    if not goes_by_reference(storage, rule):
-        return from_span, (snapshot(storage, storage.data_ptr(), storage.nbytes(), device),)
-    if device == _core.HOST and _needs_moving(storage):
-        if hasattr(storage, "_swap_data_ptr_"):
-            _move([(storage, [])], device)
-        else:
-            _move_by_torch(storage)
-    span = _reference(storage)
-    if span is None and device == _core.HOST:
-        return _torch_reduce_storage(storage)  # A named file, of the file_system strategy.
-    if span is None:
-        raise DeviceError(
-            f"the driver can't lend this memory on {_devices.name(device)}; use cump.share_, "
-            "or send a snapshot with share=False"
-        )
-    span.stream = _stream(device)
-    return from_span, (span,)
-
-
-def _reduce_for_other_queues(storage: Storage) -> Any:
-    return reduce(storage, True) if locate(storage) else _torch_reduce_storage(storage)
+    return reference(storage)
 
 
 @functools.wraps(_torch_share_memory)
 def _share_memory(storage: Storage, *args: Any, **kwargs: Any) -> Any:
-    if span := locate(storage):
-        span.mark_shared()
-        return storage
-    return _torch_share_memory(storage, *args, **kwargs)
+    with moving:
+        if not locate(storage):
+            _torch_share_memory(storage, *args, **kwargs)
+        if storage.device.type == "cpu" or not hasattr(storage, "_cump_passed"):
+            _mark_shared(storage)
+    return storage
 
 
-def _is_shared(storage: Storage) -> bool:
+def _is_seen_by_others(storage: Storage) -> bool:
     span = locate(storage) if storage.device.type == "cpu" else None
-    return span.is_shared if span else bool(is_shared_by_torch(storage))
+    if span is None:
+        return bool(torch_memory.is_mapped(storage))
+    return span.is_shared or hasattr(storage, "_cump_passed")
 
 
 def install() -> None:
     """Teach torch that cump's memory is shared already, or it would quietly move a tensor off its block."""
-    _core.use_team(os.fsencode(os.path.join(_LIBRARIES, "libtorch_cpu.so")))
+    torch_memory.find_layout()
+    _core.use_team(os.fsencode(os.path.join(torch_cuda.LIBRARIES, "libtorch_cpu.so")))
     _torch.UntypedStorage.share_memory_ = _share_memory
-    _torch.UntypedStorage.is_shared = _is_shared
-    ForkingPickler.register(torch.UntypedStorage, _reduce_for_other_queues)
+    _torch.UntypedStorage.is_shared = _is_seen_by_others
+    os.register_at_fork(after_in_child=_forget_lock)

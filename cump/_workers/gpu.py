@@ -6,10 +6,10 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
+
+from cump._imports import after_import
 
 # The driver's errors after which every call in the process fails.
 _STICKY_ERRORS = {
@@ -36,8 +36,8 @@ def make_current(ordinal: int) -> None:
         # set_device opens a context, so it waits until torch initialises CUDA for a reason of its own.
         torch.cuda._lazy_call(lambda: torch.cuda.set_device(ordinal))
 
-    _after_import("torch", for_torch)
-    _after_import("cupy", lambda cupy: cupy.cuda.Device(ordinal).use())
+    after_import("torch", for_torch)
+    after_import("cupy", lambda cupy: cupy.cuda.Device(ordinal).use())
 
 
 def stream_setters() -> list[Callable[[], object]]:
@@ -81,40 +81,3 @@ def _loaded_driver() -> ctypes.CDLL | None:
         except OSError:
             return None
     return _driver
-
-
-def _after_import(name: str, action: Callable[[Any], object]) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _ImportWatcher(name, action))
-
-
-class _ImportWatcher:
-    """A finder that lets the other finders find one module, and acts when its code has run."""
-
-    def __init__(self, name: str, action: Callable[[Any], object]) -> None:
-        self._name = name
-        self._action = action
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
-                if spec.loader:
-                    self._watch(spec.loader)
-                return spec
-        return None
-
-    def _watch(self, loader: Any) -> None:
-        execute = loader.exec_module
-
-        def execute_then_act(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == self._name:  # An archive has one loader for all its modules.
-                self._action(module)
-
-        loader.exec_module = execute_then_act

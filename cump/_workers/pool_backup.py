@@ -14,8 +14,9 @@ from types import FunctionType
 from typing import Any
 
 from cump import _core, _frameworks
+from cump._compat import cpython
 from cump._memory import with_room
-from cump._pickling import _EXTRA_REDUCERS, Departing, MessagePickling
+from cump._pickling import Departing, MessagePickling
 from cump._workers.pickler import Call, ToWorker
 
 
@@ -32,7 +33,7 @@ class _Freezer(ToWorker):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        has_descriptor = kind in _EXTRA_REDUCERS and not callable(obj)  # A pipe, but not a bound method.
+        has_descriptor = kind in cpython.reducers and not callable(obj)  # A pipe, but not a bound method.
         if has_descriptor or _frameworks.adapter_for(kind) or issubclass(kind, (_core.Handle, Departing)):
             self.parts.append(obj)
             return _part, (len(self.parts) - 1,)

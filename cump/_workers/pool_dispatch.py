@@ -25,7 +25,7 @@ from cump import _core, _domain
 from cump._errors import DomainError, Error, ShutDown, WorkerDied
 from cump._memory import with_room
 from cump._workers import output, pool_backup, pool_task
-from cump._workers.pickler import TaskPickler
+from cump._workers.pickler import TaskPickler, claim_classes
 from cump._workers.pool_task import Task, TaskFuture
 from cump._workers.pool_worker import AWAITED, Lines
 
@@ -126,6 +126,8 @@ class Dispatcher:
             self.fail(task.tag, self.failure or error)
             if not isinstance(error, Exception):
                 raise
+        finally:
+            task.classes = claim_classes()
 
     def submit(
         self,

@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from cump._broadcast import offering_subscriptions
+from cump._children import role_of_target
 from cump._errors import Error
 from cump._workers import namespaces, output, settings, tree
 from cump._workers.death import Death
@@ -94,6 +96,8 @@ class ProcessContext:
         """
         deadline = None if timeout is None else time.monotonic() + timeout
         while self.sentinels:
+            # A rank gets a new sentinel if the program has closed its last.
+            self.sentinels = {self.processes[index].sentinel: index for index in self.sentinels.values()}
             remaining = None if deadline is None else deadline - time.monotonic()
             ready = wait([*self.sentinels, *self._alarms.values()], remaining)
             ended = [self.sentinels.pop(sentinel) for sentinel in list(self.sentinels) if sentinel in ready]
@@ -195,13 +199,15 @@ def start_ranks(
     with contextlib.ExitStack() as on_error:
         on_error.callback(tree.end, ranks)
         alarms = []
-        for index in range(nprocs):
-            alarm, theirs = Pipe(duplex=False)
-            alarms.append(on_error.enter_context(alarm))
-            with theirs:
-                rank = make_rank(index, _run_rank, (args, fn, index, theirs))
-                rank.start()
-            ranks.append(rank)
+        with offering_subscriptions() if nprocs > 1 else contextlib.nullcontext():
+            for index in range(nprocs):
+                alarm, theirs = Pipe(duplex=False)
+                alarms.append(on_error.enter_context(alarm))
+                with theirs:
+                    rank = make_rank(index, _run_rank, (args, fn, index, theirs))
+                    vars(rank)["_cump_role"] = role_of_target(fn)
+                    rank.start()
+                ranks.append(rank)
         context = ProcessContext(ranks, alarms)
         while join and not context.join():
             pass

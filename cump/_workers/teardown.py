@@ -18,8 +18,6 @@ from multiprocessing import process, reduction
 from types import ModuleType
 from typing import Any
 
-from cump import _frameworks
-
 _releases: list[Callable[[], object]] = []
 
 
@@ -52,7 +50,6 @@ def _release_reducers() -> None:
 
 register(_release_process_object)
 register(_release_reducers)
-register(_frameworks._find_adapter.cache_clear)
 _releases += vars(typing)["_cleanups"]  # Its caches hold each class in an annotation such as Optional[Model].
 
 # Only sys.modules refers to this module, so it dies as that is emptied.

@@ -68,14 +68,24 @@ class Subscription(cump.Subscription):
         super().__init__(handle)
         self._failure = failure
 
+    def _at_end(self, end: cump.ProducerDied | cump.ShutDown) -> Exception:
+        if isinstance(end, cump.ShutDown):
+            if self._knows_of_failure or not (reason := self._failure.read()):
+                return end
+            end = cump.ProducerDied(reason)
+        self._knows_of_failure = True
+        return end
+
     def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
         try:
             return super().get(block, timeout, device=device)
-        except cump.ProducerDied:
-            self._knows_of_failure = True
-            raise
-        except cump.ShutDown:
-            if self._knows_of_failure or not (reason := self._failure.read()):
-                raise
-            self._knows_of_failure = True
-            raise cump.ProducerDied(reason) from None
+        except (cump.ProducerDied, cump.ShutDown) as end:
+            raise self._at_end(end) from None
+
+    def get_many(
+        self, max_items: int, block: bool = True, timeout: float | None = None, *, device: Any = None
+    ) -> list[Any]:
+        try:
+            return super().get_many(max_items, block, timeout, device=device)
+        except (cump.ProducerDied, cump.ShutDown) as end:
+            raise self._at_end(end) from None

@@ -50,6 +50,10 @@ class _SpanCollector:
 
     def __init__(self) -> None:
         self.spans: list[_core.Span] = []
+        self.on_host: dict[int, object] = {}
+
+    def keep_on_host(self, tensor: object) -> None:
+        self.on_host[id(tensor)] = tensor
 
     def __call__(self, obj: object) -> int | None:
         if type(obj) is _core.Span and not obj.id:

@@ -19,7 +19,7 @@ def _array_reducer() -> Callable[[Any], Any]:
 
 
 class QueuePickler(MessagePickling):
-    leaves_arrays = True
+    is_drop_in = True
 
     def reducer_override(self, obj: Any) -> Any:
         if not issubclass(type(obj), getattr(sys.modules.get("numpy"), "ndarray", ())):

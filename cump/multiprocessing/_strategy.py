@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from cump._workers import gpu
+from cump._imports import after_import
 
 _TORCH = "torch.multiprocessing"
 
@@ -26,4 +26,4 @@ def set_sharing_strategy(new_strategy: str) -> None:
         # The type is torch's.
         raise AssertionError(f"invalid sharing strategy {new_strategy!r}, expected one of {sorted(known)}")
     _until_torch = new_strategy
-    gpu._after_import(_TORCH, lambda module: module.set_sharing_strategy(new_strategy))
+    after_import(_TORCH, lambda module: module.set_sharing_strategy(new_strategy))

@@ -12,7 +12,6 @@ from typing import Any
 
 import cump
 from cump import _core
-from cump._memory import with_room
 from cump.multiprocessing._pickling import QueuePickler
 
 __all__ = ["JoinableQueue", "Queue", "SimpleQueue"]
@@ -32,7 +31,7 @@ class Queue(cump.Queue):
         """Send `obj`. Its torch tensors become shared, and its NumPy arrays are copied."""
         if share is not ...:
             return super().put(obj, block, timeout, share=share)
-        with_room(self._handle.put, obj, timeout if block else 0, True, None, QueuePickler, 0, 0, None)
+        self._send(obj, (timeout if block else 0, True, None, QueuePickler))
 
 
 class JoinableQueue(Queue):

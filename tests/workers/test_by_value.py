@@ -62,3 +62,28 @@ def test_a_shared_tensor_is_not_read_and_changes_only_with_its_place_or_shape(to
         table.data = cump.empty((2, 2), torch.float32).t()
         digests.append(fingerprint.fingerprint({"table": table}))
     assert len(set(digests) - {None}) == 3
+
+
+def return_when_set(event, instance):
+    event.wait()
+    return instance
+
+
+def count_local_classes():
+    gc.collect()
+    return sum(kind.__name__ == "Local" for kind in Exception.__subclasses__())
+
+
+def test_a_class_lives_as_long_as_its_task_in_both_processes():
+    event, instance = cump.Event(), new_class()()
+    watch = weakref.ref(type(instance))
+    with cump.Pool(1) as pool:
+        future = pool.submit(return_when_set, event, instance)
+        del instance
+        gc.collect()
+        event.set()
+        assert type(future.result()) is watch()
+        del future
+        assert pool.apply(count_local_classes) == 0
+        gc.collect()
+        assert watch() is None

@@ -1,0 +1,262 @@
+/* torch frees a storage's memory when the storage is resized or moved to shared memory, however many tensors
+ * refer to it, and has no call that prevents this. So a guard puts its own function in the place of the
+ * storage's deleter, and that one calls the real deleter once the last guard has gone.
+ *
+ * torch knows some kinds of memory by their deleter: its own shared memory, and the CUDA memory that
+ * record_stream applies to. Those are kept only where that is made up for, and otherwise watched.
+ */
+#include "storage.h"
+
+#include <search.h>
+
+typedef void deleter(void *context);
+
+/* The start of a c10::StorageImpl's own fields. cump/_compat/torch.py finds where they are, and tries them.
+ */
+struct cump_torch_storage {
+    char *data;
+    deleter *free;
+    void *context;
+    uint64_t device;
+    uint64_t bytes;
+    bool is_size_symbolic, is_resizable;
+};
+
+/* One allocation whose deleter has been replaced. */
+struct cump_deferral {
+    void *context;
+    deleter *free;
+    uint32_t guards;
+    bool is_due;
+};
+
+static Py_ssize_t fields_offset; /* 0 if unknown */
+static pthread_mutex_t deferrals_lock = PTHREAD_MUTEX_INITIALIZER;
+static void *deferrals; /* a tree, by context */
+
+static int compare(const void *left, const void *right)
+{
+    uintptr_t a = (uintptr_t)((const struct cump_deferral *)left)->context;
+    uintptr_t b = (uintptr_t)((const struct cump_deferral *)right)->context;
+    return (a > b) - (a < b);
+}
+
+static struct cump_deferral *find_deferral(void *context)
+{
+    struct cump_deferral **found =
+        (struct cump_deferral **)tfind(&(struct cump_deferral){.context = context}, &deferrals, compare);
+    return found ? *found : NULL;
+}
+
+/* Forgets a deferral that has no more to do, and frees its memory if that is due. */
+static void settle_and_unlock(struct cump_deferral *deferral, bool is_restored)
+{
+    bool is_over = deferral->guards == 0 && (deferral->is_due || is_restored);
+    if (is_over)
+        tdelete(deferral, &deferrals, compare);
+    pthread_mutex_unlock(&deferrals_lock);
+    if (is_over && deferral->is_due)
+        deferral->free(deferral->context);
+    if (is_over)
+        free(deferral);
+}
+
+/* Runs on any thread, with or without the GIL. */
+static void free_later(void *context)
+{
+    pthread_mutex_lock(&deferrals_lock);
+    struct cump_deferral *deferral = find_deferral(context);
+    deferral->is_due = true;
+    settle_and_unlock(deferral, false);
+}
+
+static bool replace_deleter(struct cump_torch_storage *fields, deleter *expected, deleter *desired)
+{
+    return __atomic_compare_exchange_n(&fields->free, &expected, desired, false, __ATOMIC_SEQ_CST,
+                                       __ATOMIC_SEQ_CST);
+}
+
+/* NULL if the storage owns nothing, shares its context with another, or is changing at this very moment. */
+static struct cump_deferral *defer(struct cump_torch_storage *fields)
+{
+    struct cump_deferral wanted = {.context = CUMP_LOAD(fields->context), .free = CUMP_LOAD(fields->free)};
+    struct cump_deferral *deferral = NULL;
+    pthread_mutex_lock(&deferrals_lock);
+    if (wanted.free == free_later) {
+        deferral = find_deferral(wanted.context);
+    } else if (wanted.context && (deferral = malloc(sizeof *deferral))) {
+        *deferral = wanted;
+        struct cump_deferral **entered = (struct cump_deferral **)tsearch(deferral, &deferrals, compare);
+        bool is_new = entered && *entered == deferral;
+        bool is_replaced = is_new && replace_deleter(fields, wanted.free, free_later);
+        if (is_replaced && CUMP_LOAD(fields->context) != wanted.context)
+            is_replaced = !replace_deleter(fields, free_later, wanted.free);
+        if (is_new && !is_replaced)
+            tdelete(deferral, &deferrals, compare);
+        if (!is_replaced) {
+            free(deferral);
+            deferral = NULL;
+        }
+    }
+    if (deferral)
+        deferral->guards++;
+    pthread_mutex_unlock(&deferrals_lock);
+    return deferral;
+}
+
+static bool is_in_place(const struct cump_deferral *deferral, const struct cump_torch_storage *fields)
+{
+    return CUMP_LOAD(fields->context) == deferral->context && CUMP_LOAD(fields->free) == free_later;
+}
+
+static struct cump_torch_storage *fields_of(struct cump_state *state, PyObject *storage)
+{
+    PyObject *address = fields_offset ? PyObject_GetAttr(storage, state->_cdata) : NULL;
+    char *object = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    return object ? (struct cump_torch_storage *)(object + fields_offset) : NULL;
+}
+
+struct cump_guard *cump_guard_new(struct cump_state *state, PyObject *storage, bool keeps)
+{
+    struct cump_torch_storage *fields = fields_of(state, storage);
+    struct cump_guard *guard =
+        PyErr_Occurred() ? NULL : (struct cump_guard *)PyType_GenericAlloc(state->guard_type, 0);
+    if (!guard)
+        return NULL;
+    guard->storage = Py_NewRef(storage);
+    guard->fields = fields;
+    guard->is_resizable = fields && fields->is_resizable;
+    if (fields) {
+        guard->start = CUMP_LOAD(fields->data);
+        guard->deferral = keeps ? defer(fields) : NULL;
+        guard->bytes = CUMP_LOAD(fields->bytes);
+        if (CUMP_LOAD(fields->data) != guard->start)
+            guard->bytes = 0; /* another thread was quicker, so it covers nothing */
+    }
+    return guard;
+}
+
+bool cump_guard_covers(const struct cump_guard *guard, const char *start, uint64_t bytes)
+{
+    uint64_t offset = (uintptr_t)start - (uintptr_t)guard->start;
+    return !guard->fields || (guard->start && offset <= guard->bytes && bytes <= guard->bytes - offset);
+}
+
+bool cump_guard_holds(const struct cump_guard *guard)
+{
+    if (!guard->fields || CUMP_LOAD(guard->fields->data) == guard->start)
+        return true;
+    return guard->deferral != NULL;
+}
+
+/* Guard(storage, keeps) */
+static PyObject *construct(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)keywords;
+    PyObject *storage = NULL;
+    int keeps = 0;
+    if (!PyArg_ParseTuple(args, "Op", &storage, &keeps))
+        return NULL;
+    return (PyObject *)cump_guard_new(PyType_GetModuleState(type), storage, keeps);
+}
+
+static void dealloc(PyObject *self)
+{
+    struct cump_guard *guard = (struct cump_guard *)self;
+    struct cump_deferral *deferral = guard->deferral;
+    PyTypeObject *type = Py_TYPE(self);
+    if (deferral) {
+        pthread_mutex_lock(&deferrals_lock);
+        bool is_restored = --deferral->guards == 0 && is_in_place(deferral, guard->fields) &&
+                           replace_deleter(guard->fields, free_later, deferral->free);
+        settle_and_unlock(deferral, is_restored);
+    }
+    Py_DECREF(guard->storage);
+    type->tp_free(self);
+    Py_DECREF(type);
+}
+
+static PyObject *covers(PyObject *self, PyObject *args)
+{
+    char *start = NULL;
+    unsigned long long bytes = 0;
+    if (!PyArg_ParseTuple(args, "O&K", cump_py_to_address, &start, &bytes))
+        return NULL;
+    const struct cump_guard *guard = (struct cump_guard *)self;
+    return PyBool_FromLong(cump_guard_covers(guard, start, bytes) && cump_guard_holds(guard));
+}
+
+/* Calls a function while the storage has its own deleter. */
+static PyObject *set_aside(PyObject *self, PyObject *function)
+{
+    struct cump_guard *guard = (struct cump_guard *)self;
+    struct cump_deferral *deferral = guard->deferral;
+    bool is_aside = deferral && is_in_place(deferral, guard->fields) &&
+                    replace_deleter(guard->fields, free_later, deferral->free);
+    PyObject *result = PyObject_CallNoArgs(function);
+    if (is_aside && CUMP_LOAD(guard->fields->context) == deferral->context)
+        replace_deleter(guard->fields, deferral->free, free_later);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"covers", covers, METH_VARARGS, NULL}, {"set_aside", set_aside, METH_O, NULL}, {0}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, construct}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
+
+PyType_Spec cump_guard_spec = {
+    .name = "cump._core.Guard",
+    .basicsize = sizeof(struct cump_guard),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = slots,
+};
+
+static PyObject *use_storage_layout(PyObject *module, PyObject *offset)
+{
+    (void)module;
+    fields_offset = PyLong_AsSsize_t(offset);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* swap_memory(storage, other): exchanges the memory of two storages of one size and device. Neither can be
+ * resized afterwards. */
+static PyObject *swap_memory(PyObject *module, PyObject *args)
+{
+    PyObject *storages[2];
+    if (!PyArg_ParseTuple(args, "OO", &storages[0], &storages[1]))
+        return NULL;
+    struct cump_torch_storage *first = fields_of(PyModule_GetState(module), storages[0]);
+    struct cump_torch_storage *second = first ? fields_of(PyModule_GetState(module), storages[1]) : NULL;
+    if (!second)
+        return PyErr_Occurred() ? NULL
+                                : PyErr_Format(PyExc_RuntimeError, "cump can't move this torch's storages");
+    first->is_resizable = second->is_resizable = false;
+    second->data = CUMP_EXCHANGE(first->data, second->data);
+    second->free = CUMP_EXCHANGE(first->free, second->free);
+    second->context = CUMP_EXCHANGE(first->context, second->context);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef cump_storage_functions[] = {
+    {"use_storage_layout", use_storage_layout, METH_O, NULL},
+    {"swap_memory", swap_memory, METH_VARARGS, NULL},
+    {0},
+};
+
+static void lock_deferrals(void)
+{
+    pthread_mutex_lock(&deferrals_lock);
+}
+
+static void unlock_deferrals(void)
+{
+    pthread_mutex_unlock(&deferrals_lock);
+}
+
+int cump_guards_survive_forks(void)
+{
+    errno = pthread_atfork(lock_deferrals, unlock_deferrals, unlock_deferrals);
+    return errno == 0 ? CUMP_OK : cump_status_of_errno("pthread_atfork");
+}

@@ -1,0 +1,30 @@
+/* Keeping hold of a torch storage's memory, whatever is done to the storage meanwhile. */
+#ifndef CUMP_STORAGE_H
+#define CUMP_STORAGE_H
+
+#include "module.h"
+
+struct cump_guard {
+    PyObject_HEAD
+    PyObject *storage;
+    struct cump_torch_storage *fields; /* NULL where this torch's layout is unknown */
+    const char *start;                 /* what the storage had when the guard was made */
+    uint64_t bytes;
+    bool is_resizable;
+    struct cump_deferral *deferral; /* NULL if the guard only watches */
+};
+
+extern PyType_Spec cump_guard_spec;
+extern PyMethodDef cump_storage_functions[];
+
+/* A guard that `keeps` puts off the freeing of the memory until its own end. Any other can only tell. */
+struct cump_guard *cump_guard_new(struct cump_state *state, PyObject *storage, bool keeps);
+
+bool cump_guard_covers(const struct cump_guard *guard, const char *start, uint64_t bytes);
+
+/* Whether the memory can still be read. Needs no GIL. */
+bool cump_guard_holds(const struct cump_guard *guard);
+
+int cump_guards_survive_forks(void);
+
+#endif
