@@ -10,7 +10,18 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 KEEPER = "cump-keeper"
-KEEPER_CORE = ["allocator", "descriptor", "graph", "launch", "ledger", "producers", "protocol", "queue", "status", "wait"]
+KEEPER_CORE = [
+    "allocator",
+    "descriptor",
+    "graph",
+    "launch",
+    "ledger",
+    "producers",
+    "protocol",
+    "queue",
+    "status",
+    "wait",
+]
 FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
 
 
