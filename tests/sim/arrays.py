@@ -1,6 +1,6 @@
 """A tiny GPU array framework on the simulated driver. Here devices are ordinals, as in any framework.
 
-It has CuPy's shape, and site/cupy.py gives it CuPy's name, so that cump's own adapter carries its arrays.
+It has CuPy's shape, and site/cupy gives it CuPy's name, so that cump's own adapter carries its arrays.
 """
 
 import contextlib
@@ -125,18 +125,35 @@ class Stream:
         with _on(self.device) as driver:
             check(driver.sim_copy(to, source, size, self.ptr))
 
+    @property
+    def device_id(self):
+        return self.device
+
+    def begin_capture(self):
+        library().sim_capture_begin(self.ptr)
+
+    def end_capture(self):
+        return _end_capture(self)
+
     @contextlib.contextmanager
-    def capture(self):
-        """Capture a graph on this stream, and raise if anything breaks the capture."""
+    def capture(self, *, is_announced=True):
+        """Capture a graph on this stream, and raise if anything breaks the capture.
+
+        One that is not announced goes straight to the driver, as a compiled library's does.
+        """
         graph = types.SimpleNamespace(size=None)
         with self:
-            library().sim_capture_begin(self.ptr)
+            self.begin_capture() if is_announced else library().sim_capture_begin(self.ptr)
             try:
                 yield graph
             finally:
-                graph.size = library().sim_capture_end(self.ptr)
-        if graph.size < 0:
-            raise CudaError("the capture was invalidated")
+                graph.size = self.end_capture() if is_announced else _end_capture(self)
+
+
+def _end_capture(stream):
+    if (size := library().sim_capture_end(stream.ptr)) < 0:
+        raise CudaError("the capture was invalidated")
+    return size
 
 
 def current_stream(device=None):

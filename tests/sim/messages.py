@@ -2,6 +2,8 @@
 
 import contextlib
 import queue
+import threading
+import time
 import warnings
 
 import numpy as np
@@ -16,6 +18,9 @@ SIZE = 4096
 
 # Long enough for a wait to look at the queue again, since it does so every 100 ms at most.
 A_WHILE = 0.12
+
+# Longer than a release that could not be fenced stays parked before cump waits for the whole GPU instead.
+PAST_PARKING = 0.4
 
 
 def pattern(number, size=SIZE):
@@ -53,6 +58,20 @@ def take_numbered(q, *numbers, size=SIZE):
         assert_numbered(take(q), number, size)
 
 
+def read_late(array, stream):
+    """Queue a read of the array that runs when the gate "read" opens."""
+    with stream:
+        stream.hold("read")
+        return array.clone()
+
+
+def drop_on_another_thread(held):
+    """Empty a list from a thread that has no context, and no stream but the default."""
+    thread = threading.Thread(target=held.clear)
+    thread.start()
+    thread.join()
+
+
 def assert_nothing_arrives(q):
     with pytest.raises(queue.Empty):
         q.get(timeout=A_WHILE)
@@ -68,6 +87,13 @@ def gpu_blocks():
 
 def wait_for_blocks(count):
     wait_until(lambda: blocks() == count, f"{count} blocks in use", PATIENCE)
+
+
+def assert_blocks_stay(count):
+    deadline = time.monotonic() + PAST_PARKING
+    while time.monotonic() < deadline:
+        assert blocks() == count, "a block was released early"
+        time.sleep(0.02)
 
 
 @contextlib.contextmanager

@@ -65,7 +65,7 @@ def receive():
 
 
 @pytest.mark.usefixtures("torch")
-@simulated(CUMP_RELEASE_FENCE="stream")
+@simulated
 def test_relays_keep_out_of_the_ranks_gpu_work_and_report_a_failed_upload():
     sender, receiver = Peer(send), Peer(receive)
     for rank in (sender, receiver):

@@ -11,8 +11,10 @@ from tests.sim.messages import (
     assert_nothing_arrives,
     assert_numbered,
     blocks,
+    drop_on_another_thread,
     gpu_blocks,
     put_numbered,
+    read_late,
     take,
     take_numbered,
     wait_for_blocks,
@@ -21,13 +23,6 @@ from tests.sim.messages import (
 STREAM_FENCES = pytest.mark.parametrize(
     "env", [{"CUMP_RELEASE_FENCE": "stream"}, {"SIM_PLATFORM": "old-driver"}], ids=["asked", "old-driver"]
 )
-
-
-def read_late(array, stream):
-    """Queue a read of the array that runs when the gate "read" opens."""
-    with stream:
-        stream.hold("read")
-        return array.clone()
 
 
 def assert_the_late_read_is_safe(q, reader):
@@ -69,9 +64,7 @@ def test_release_from_a_thread_with_no_context_waits_too():
     def drop_early(q, side):
         held = [take(q)]
         copy = read_late(held[0], side)
-        thread = threading.Thread(target=held.clear)
-        thread.start()
-        thread.join()
+        drop_on_another_thread(held)
         return copy
 
     run_late_reader(drop_early)
@@ -235,9 +228,7 @@ def test_the_stream_fence_lets_one_thread_drop_while_another_captures():
     put_numbered(q, 1)
     held = [take(q)]
     with arrays.Stream().capture():
-        thread = threading.Thread(target=held.clear)
-        thread.start()
-        thread.join()
+        drop_on_another_thread(held)
         wait_for_blocks(0)
 
 

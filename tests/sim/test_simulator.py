@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import pytest
 from tests.sim import arrays, control
 from tests.sim.control import MIB, CudaError, Persistence, check
 from tests.sim.machine import Peer, PeerFailed, simulated
+from tests.support.processes import wait_until
 
 CUDA_ERROR_NOT_READY = 600
+RELAXED = 2
 GRANULE = c_size_t(2 * MIB)
 
 
@@ -40,9 +43,9 @@ def context_event():
     return event
 
 
-def exported_allocation():
+def exported_allocation(for_rdma=False):
     pinned, as_descriptor, on_device = 1, 1, 1
-    properties = (ctypes.c_int * 8)(pinned, as_descriptor, on_device, 0)
+    properties = (ctypes.c_int * 8)(pinned, as_descriptor, on_device, 0, 0, 0, for_rdma << 8)
     handle = result_of("cuMemCreate", GRANULE, properties, c_uint64(0))
     fd = result_of("cuMemExportToShareableHandle", handle, as_descriptor, c_uint64(0), kind=ctypes.c_int)
     call("cuMemRelease", handle)
@@ -85,6 +88,45 @@ def test_a_context_event_breaks_another_threads_capture():
         thread = threading.Thread(target=record)
         thread.start()
         thread.join()
+
+
+@simulated
+def test_freeing_waits_for_a_green_context_and_breaks_no_capture_from_a_relaxed_thread():
+    def free():
+        arrays.set_device(0)
+        call("cuThreadExchangeStreamCaptureMode", byref(ctypes.c_int(RELAXED)))
+        call("cuMemFree", result_of("cuMemAlloc", c_size_t(1)))
+        return array.peek().tolist()
+
+    with arrays.GreenContext():
+        arrays.current_stream().hold("write")
+        array = arrays.empty(1).write(7)
+    assert array.read().tolist() == [0]  # The primary context's default stream is another one.
+    with arrays.Stream().capture(), ThreadPoolExecutor() as pool:
+        freeing = pool.submit(free)
+        wait_until(lambda: "cuMemFree" in control.calls(), "the thread to call cuMemFree")
+        control.open_gate("write")
+        assert freeing.result() == [7]
+
+
+@simulated
+def test_rdma_memory_is_refused_where_the_gpu_has_none():
+    call("cuInit", 0)
+    with pytest.raises(CudaError, match="INVALID_DEVICE"):
+        exported_allocation(for_rdma=True)
+
+
+@simulated(SIM_PLATFORM="peers")
+def test_peer_access_covers_ordinary_allocations():
+    array = arrays.empty(1).write(7)
+    array.read()
+    arrays.enable_peer_access(1, 0)
+    copies = [array.to(1), arrays.empty(1, device=1)]
+    contexts = [result_of("cuDevicePrimaryCtxRetain", device) for device in (0, 1)]
+    arrays.set_device(1)
+    to, source = c_void_p(copies[1].data.ptr), c_void_p(array.data.ptr)
+    call("cuMemcpyPeerAsync", to, contexts[1], source, contexts[0], c_size_t(4), None)
+    assert [copy.read().tolist() for copy in copies] == [[7], [7]]
 
 
 @simulated
@@ -164,11 +206,27 @@ def free_the_source_of_a_queued_copy():
     copy.read()
 
 
+def copy_from_a_mapping_that_names_no_peer():
+    arrays.enable_peer_access(1, 0)
+    handle = result_of("cuMemImportFromShareableHandle", c_void_p(exported_allocation()), 1)
+    address = result_of("cuMemAddressReserve", GRANULE, c_size_t(0), None, c_uint64(0))
+    call("cuMemMap", address, GRANULE, c_size_t(0), handle, c_uint64(0))
+    on_device, read_and_write = 1, 3
+    call("cuMemSetAccess", address, GRANULE, (ctypes.c_int * 3)(on_device, 0, read_and_write), c_size_t(1))
+    copy = arrays.empty(1, device=1)
+    arrays.current_stream(1).copy(copy.data.ptr, address, 4)
+    copy.read()
+
+
 @pytest.mark.parametrize(
     ("misuse", "reason"),
-    [(create_an_event_with_no_context, "no current context"), (free_the_source_of_a_queued_copy, "unmapped")],
+    [
+        (create_an_event_with_no_context, "no current context"),
+        (free_the_source_of_a_queued_copy, "unmapped"),
+        (copy_from_a_mapping_that_names_no_peer, "GPU 1 has no access"),
+    ],
 )
-@simulated
+@simulated(SIM_PLATFORM="peers")
 def test_misuse_aborts(misuse, reason):
     with pytest.raises(PeerFailed, match=f"ended with {-signal.SIGABRT}"):
         Peer(misuse).join()

@@ -5,6 +5,9 @@
  *   memory/   one file for each device allocation, live while a descriptor holds a lock on it
  *   gates/    a stream that is held at a gate runs on once the gate's file exists
  *
+ * SIM_PLATFORM lists the machine's quirks. The GPUs are peers only with "peers", or with "peers-refused",
+ * where cuMemSetAccess then turns the peer down. Their memory can serve a network card only with "rdma".
+ *
  * The cu* functions are the driver: they are counted, and can be made to fail. The sim_* functions stand for
  * the framework that shares the driver with its caller, and for the test's own controls.
  *

@@ -2,15 +2,12 @@
 
 from types import SimpleNamespace
 
+from cupy import cuda
 from tests.sim import arrays
 
+__all__ = ["cuda", "get_default_memory_pool", "ndarray"]
+
 ndarray = arrays.Array
-cuda = SimpleNamespace(
-    Device=arrays.Device,
-    MemoryPointer=arrays.Pointer,
-    UnownedMemory=arrays.Memory,
-    get_current_stream=arrays.current_stream,
-)
 
 
 def get_default_memory_pool():

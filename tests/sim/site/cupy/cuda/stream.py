@@ -1,0 +1,7 @@
+from tests.sim import arrays
+
+Stream = arrays.Stream
+
+
+class ExternalStream(Stream):
+    pass
