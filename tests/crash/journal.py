@@ -15,6 +15,9 @@ class Event(enum.IntEnum):
     READ = 3  # From the second queue.
     PUBLISHED = 4
     HEARD = 5
+    OFFERED = 6  # To the queue whose users are interrupted and never killed.
+    ACCEPTED = 7
+    INTERRUPTED = 8  # Once for each time that a handler raised before this message got through.
 
 
 class Journal:

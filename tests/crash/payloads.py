@@ -22,6 +22,8 @@ class Message(NamedTuple):
 
 
 class HostArrays:
+    device = "cpu"
+
     def ramp(self, first, size, like=None):
         return np.arange(first, first + size, dtype=np.int32)
 
@@ -32,12 +34,11 @@ class HostArrays:
         """Host work is never pending."""
 
 
-class GpuTensors:
-    device = "cuda"
-
-    def __init__(self):
+class Tensors:
+    def __init__(self, device):
         import torch
 
+        self.device = device
         torch.set_num_threads(1)
         cump.is_shared(torch.empty(0))  # Loads the adapter once for all the workers.
         self._torch = torch
@@ -53,13 +54,18 @@ class GpuTensors:
 
     def stall(self, random):
         """Now and then, hold up what is queued next by some milliseconds."""
-        if random.random() < 0.15:
+        if self.device == "cuda" and random.random() < 0.15:
             self._torch.cuda._sleep(random.randrange(2_000_000, 20_000_000))
+
+
+def spread(random, low, high):
+    """A number that is as likely to have one order of magnitude as another."""
+    return math.exp(random.uniform(math.log(low), math.log(high)))
 
 
 def make(arrays, random, life, serial, is_shared=False):
     count = random.choice([1, 1, 1, 2, 12])
-    sizes = [int(math.exp(random.uniform(0, math.log(LARGEST_USUAL / count)))) for _ in range(count)]
+    sizes = [int(spread(random, 1, LARGEST_USUAL / count)) for _ in range(count)]
     if random.random() < 0.001:
         sizes[0] = HUGE
     first = random.randrange(1, 2**30)
@@ -78,3 +84,7 @@ def is_wrong(arrays, message):
         for index, tensor in enumerate(message.tensors)
     ]
     return functools.reduce(operator.or_, verdicts)
+
+
+def check(arrays, message):
+    assert not is_wrong(arrays, message), f"wrong values in {message[:-1]}: {message.tensors!s:.500}"

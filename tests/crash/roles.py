@@ -3,6 +3,8 @@
     send, lend --> work --> forward --> results --> read
     publish --> news (blocking) and latest (drop_oldest, copied to the host) --> subscribe
     delegate --> a child process for each message, by ticket
+    offer --> exact --> take, all interrupted by signal handlers and never killed
+    try_torch: see trials.py
 
 Each role is a generator that yields as it makes progress.
 """
@@ -13,10 +15,13 @@ import itertools
 import os
 import queue
 import random
+import threading
+import time
 
 import cump
-from tests.crash import manners, payloads
+from tests.crash import captures, manners, payloads
 from tests.crash.journal import Event
+from tests.crash.payloads import check
 
 QUEUE_SIZE = 6
 
@@ -25,6 +30,7 @@ class Channels:
     def __init__(self):
         self.work = cump.Queue(QUEUE_SIZE)
         self.results = cump.Queue(QUEUE_SIZE, max_bytes=2**20)
+        self.exact = cump.Queue(2)
         self.news = cump.Broadcast(3)
         self.latest = cump.Broadcast(1, overflow="drop_oldest", device="cpu")
 
@@ -33,8 +39,16 @@ class Channels:
             channel.close()
 
 
-def check(arrays, message):
-    assert not payloads.is_wrong(arrays, message), f"wrong values in {message}"
+class Slow(list):
+    """Takes a while to pickle and to unpickle, so that handlers also run there."""
+
+    def __reduce__(self):
+        return after_a_while, (after_a_while(list(self)),)
+
+
+def after_a_while(value):
+    time.sleep(0.0001)
+    return value
 
 
 def check_arguments(message, box):
@@ -44,11 +58,12 @@ def check_arguments(message, box):
 
 
 class Worker:
-    def __init__(self, channels, journal, arrays, life, seed, report_fault):
+    def __init__(self, channels, journal, arrays, life, seed, rounds, report_fault):
         self.channels, self.journal, self.arrays, self.life = channels, journal, arrays, life
         self.random = random.Random(f"{seed} {life}")
-        self.report_fault = report_fault
-        self.manner = manners.of(life)
+        self.seed, self.rounds, self.report_fault = seed, rounds, report_fault
+        self.manner = manners.adopt(manners.of(life), self.random)
+        self.captures = None
         self.kept = collections.deque()
         self.late_verdict = False
 
@@ -91,6 +106,10 @@ class Worker:
 
     def forward(self):
         order = Order()
+        if isinstance(self.manner, manners.Interrupted):
+            self.manner = (
+                manners.Plain()
+            )  # A message that it put back would reach the other one out of order.
         while True:
             messages = self.receive(self.channels.work)
             for message in messages:
@@ -108,7 +127,22 @@ class Worker:
                 self.accept(Event.READ, message)
             if isinstance(self.arrays, payloads.HostArrays) and self.random.random() < 0.005:
                 self.bequeath()
+            if self.arrays.device == "cuda" and self.random.random() < 0.05:
+                self.drop_during_capture()
             yield
+
+    def drop_during_capture(self):
+        """In the strictest mode, which forbids much to every thread, and while a check is still pending."""
+        self.captures = self.captures or captures.Captures(self.random.random())
+        assert not self.late_verdict, "a message was overwritten while its reader was using it"
+        self.arrays.stall(self.random)
+        self.late_verdict = payloads.is_wrong(self.arrays, self.kept[0])
+        with self.captures.one("global"):
+            if self.random.random() < 0.5:
+                self.kept.clear()
+            else:
+                (dropper := threading.Thread(target=self.kept.clear)).start()
+                dropper.join()
 
     def bequeath(self):
         """Fork a child, which checks what it inherited once its parent has dropped it or died."""
@@ -160,6 +194,48 @@ class Worker:
             child.join()
             assert child.exitcode == 0, f"a delegate's child ended with {child.exitcode}"
             yield
+
+    def offer(self):
+        self.manner, serials = manners.Interrupted(self.random), itertools.count()
+        for _ in range(self.rounds):
+            messages = [
+                self.make(next(serials), is_shared=self.random.random() < 0.2)
+                for _ in range(self.random.choice([1, 1, 2, 5]))
+            ]
+            if self.random.random() < 0.3:
+                messages[0] = messages[0]._replace(tensors=Slow(messages[0].tensors))
+            self.manner.put(self.channels.exact, messages)
+            for message in messages:
+                self.journal.note(Event.OFFERED, message)
+            self.note_interruptions(messages[0])
+            yield
+        self.channels.exact.join_thread()
+        self.channels.exact.shutdown()
+
+    def take(self):
+        self.manner = manners.Interrupted(self.random)
+        with (
+            captures.meanwhile(self.arrays.device, self.random.random(), self.report_fault),
+            contextlib.suppress(cump.ShutDown),
+        ):
+            while True:
+                for message in (messages := self.receive(self.channels.exact)):
+                    self.accept(Event.ACCEPTED, message)
+                self.note_interruptions(messages[0])
+                if self.random.random() < 0.2:
+                    time.sleep(0.003)  # So that the sender has to wait too.
+                yield
+        assert not self.late_verdict
+
+    def note_interruptions(self, message):
+        for _ in range(self.manner.interruptions):
+            self.journal.note(Event.INTERRUPTED, message)
+        self.manner.interruptions = 0
+
+    def try_torch(self):
+        from tests.crash.trials import Trials  # The host's other workers fork faster without torch.
+
+        return Trials(self.arrays.device, self.seed, self.report_fault).run(self.rounds)
 
     def drain(self):
         """Read what the killed left behind, and see that they left all the room too."""

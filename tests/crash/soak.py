@@ -1,7 +1,11 @@
-"""Kill senders and readers at random, and check that nothing is wrong, repeated, stuck or leaked.
+"""Kill and disturb senders and readers at random, and check that nothing is wrong, lost, stuck or leaked.
 
-    python -m tests.crash.soak --kills 10000
-    python -m tests.crash.soak --kills 200 --device cuda
+    python -m tests.crash.soak --rounds 10000
+    python -m tests.crash.soak --rounds 200 --device cuda
+
+In each round a worker is killed, a few messages pass between processes whose signal handlers raise, and a
+torch program makes one trial: of a source that changes under put, get(device=), a pool, torch's queues or a
+fork. On a GPU, graphs are captured meanwhile.
 
 On a GPU nothing else may use the card meanwhile, because its whole memory is counted.
 """
@@ -10,7 +14,9 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import faulthandler
 import gc
+import importlib.util
 import itertools
 import mmap
 import os
@@ -29,6 +35,10 @@ from tests.support.processes import run_python, wait_until
 
 ROLES = ["send", "forward", "read", "publish", "subscribe"]  # Two workers have each.
 SURVIVORS = ["lend", "read"]  # Never killed, so they meet the consequences of every death.
+PACED = ["offer", "try_torch"]  # Never killed. Each takes one step in a round, and ends after the last.
+ENDING = [*PACED, "take", "drain"]
+LAG = 10  # Rounds by which a paced worker may fall behind the kills.
+FAULT, ROUND, LIVES = range(3)  # Words of the board.
 PATIENCE = 30  # Seconds without progress that count as a hang.
 TRUCES = 10
 GPU_SLACK = 4 * 2**20  # Bytes. The driver's own use moves a little.
@@ -46,31 +56,34 @@ class Seat:
 
 
 class Soak:
-    def __init__(self, device, seed):
-        self.seed = seed
+    def __init__(self, device, seed, rounds):
+        self.seed, self.rounds = seed, rounds
         self.random = random.Random(seed)
         self.is_gpu = device == "cuda"
-        self.arrays = payloads.GpuTensors() if self.is_gpu else payloads.HostArrays()
+        self.arrays = payloads.Tensors("cuda") if self.is_gpu else payloads.HostArrays()
         self.channels = Channels()
         self.journal = Journal()
         roles = [(role, False) for role in SURVIVORS] + [(role, True) for role in 2 * ROLES]
         if not self.is_gpu:  # It uses no GPU, and would draw most of the kills by restarting so much sooner.
             roles.append(("delegate", True))
+        roles += [(role, False) for role in ("offer", "take", "take")]
+        if importlib.util.find_spec("torch"):
+            roles.append(("try_torch", False))
         self.seats = [Seat(index, *role) for index, role in enumerate(roles)]
         self.lives = itertools.count()
         self.kills = collections.Counter()
         self.excuses = collections.Counter()  # Messages that each role's killed workers may have taken.
         self.dying = set()
-        # Word 0 says that a worker has found a fault. The others count the messages of each life.
+        # Whether a worker has found a fault, the round, and then a count of messages for each life.
         self.board = memoryview(mmap.mmap(-1, 8 * 2**22, mmap.MAP_SHARED | mmap.MAP_ANONYMOUS)).cast("Q")
         self.life_of = {}
 
     def report_fault(self):
-        self.board[0] = 1
         os.write(2, f"pid {os.getpid()}: {traceback.format_exc()}".encode())
+        self.board[FAULT] = 1
 
     def progress(self, seat):
-        return self.board[1 + self.life_of[seat.index]]
+        return self.board[LIVES + self.life_of[seat.index]]
 
     def start(self, seat):
         life = self.life_of[seat.index] = next(self.lives)
@@ -79,15 +92,24 @@ class Soak:
         if seat.role == "delegate" and self.random.random() < 0.95:
             seat.quota %= 3  # Its children are slow to start, and it is to die while they do.
         supervisor = os.getpid()
+
+        def is_supervised():
+            return os.getppid() == supervisor
+
         seat.pid = os.fork()
         if seat.pid:
             return
         try:
-            os.nice(5)  # So that the kills keep coming on a machine with few cores.
-            worker = Worker(self.channels, self.journal, self.arrays, life, self.seed, self.report_fault)
+            if seat.role not in ENDING:
+                os.nice(5)  # So that the rounds keep coming on a machine with few cores.
+            worker = Worker(
+                self.channels, self.journal, self.arrays, life, self.seed, self.rounds, self.report_fault
+            )
             for _ in getattr(worker, seat.role)():
-                self.board[1 + life] += 1
-                if os.getppid() != supervisor:
+                self.board[LIVES + life] += 1
+                while seat.role in PACED and self.progress(seat) > self.board[ROUND] and is_supervised():
+                    time.sleep(0.005)
+                if not is_supervised():
                     break
         except BaseException:
             self.report_fault()
@@ -102,26 +124,33 @@ class Soak:
         seat.pid = 0
 
     def reap(self):
-        while self.dying and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        while any(seat.pid for seat in self.seats) and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             pid, code = ended[0], os.waitstatus_to_exitcode(ended[1])
+            role = None
             for seat in self.seats:
                 if seat.pid == pid:
-                    seat.pid = 0
-            is_ours = pid in self.dying and code == -signal.SIGKILL
+                    seat.pid, role = 0, seat.role
+            is_due = code == -signal.SIGKILL if pid in self.dying else code == 0 and role in ENDING
             self.dying.discard(pid)
-            assert is_ours, f"worker {pid} ended by itself, with {code}"
+            assert not self.board[FAULT], "a worker found a fault"
+            assert is_due, f"worker {pid} ({role}) ended by itself, with {code}"
 
-    def wait_for(self, condition, what):
-        deadline = time.monotonic() + PATIENCE
+    def wait_for(self, condition, what, patience=PATIENCE):
+        deadline = time.monotonic() + patience
         while True:
             self.reap()
-            assert not self.board[0], "a worker found a fault"
+            assert not self.board[FAULT], "a worker found a fault"
             if value := condition():
                 return value
-            assert time.monotonic() < deadline, f"a hang: waited {PATIENCE} s for {what}\n{self.describe()}"
+            assert time.monotonic() < deadline, f"a hang: waited {patience} s for {what}\n{self.describe()}"
             time.sleep(0.0005)
 
     def describe(self):
+        """Also has each worker that is never killed print its stacks."""
+        for seat in self.seats:
+            if seat.pid and not seat.is_mortal:
+                os.kill(seat.pid, signal.SIGUSR1)
+                time.sleep(0.1)
         return "\n".join(f"{seat}: {self.progress(seat)} messages" for seat in self.seats if seat.pid)
 
     def kill_one(self):
@@ -135,8 +164,16 @@ class Soak:
 
     def truce(self):
         """A later kill could clear a hang before it was seen. Here everyone must go on without one."""
-        goals = [(seat, self.progress(seat) + 3) for seat in self.seats]
+        goals = [(seat, self.progress(seat) + 3) for seat in self.seats if seat.role not in ENDING]
         self.wait_for(lambda: all(self.progress(seat) >= goal for seat, goal in goals), "every worker")
+
+    def keep_pace(self, steps, patience=PATIENCE):
+        paced = [seat for seat in self.seats if seat.role in PACED]
+        self.wait_for(lambda: all(self.progress(seat) >= steps for seat in paced), PACED, patience)
+
+    def await_endings(self):
+        ending = [seat for seat in self.seats if seat.role in ENDING]
+        self.wait_for(lambda: not any(seat.pid for seat in ending), [seat.role for seat in ending])
 
     def kill_all(self):
         for seats in self.seats[1:], self.seats[:1]:  # The lender goes last.
@@ -146,19 +183,28 @@ class Soak:
             while self.dying:
                 os.waitpid(self.dying.pop(), 0)
 
-    def run(self, kills):
+    def run(self):
+        rounds = self.rounds
         gc.freeze()  # Or each worker's collector would copy the pages of everything imported.
         began = time.monotonic()
-        truces = min(TRUCES, max(kills // 100, 1))
+        truces = min(TRUCES, max(rounds // 100, 1))
         try:
             for seat in self.seats:
-                self.start(seat)
-            for done in range(1, kills + 1):
+                if seat.role in ENDING:
+                    self.start(seat)
+            self.keep_pace(1, patience=4 * PATIENCE)  # They have imports to make.
+            for seat in self.seats:
+                if seat.role not in ENDING:
+                    self.start(seat)
+            for done in range(1, rounds + 1):
+                self.board[ROUND] = done
                 self.kill_one()
-                if done * truces % kills < truces:
+                self.keep_pace(done - LAG)
+                if done * truces % rounds < truces:
                     self.truce()
-                if done * 10 % kills < 10:
-                    print(f"{done} kills after {time.monotonic() - began:.1f} s", flush=True)
+                if done * 10 % rounds < 10:
+                    print(f"{done} rounds after {time.monotonic() - began:.1f} s", flush=True)
+            self.await_endings()
             self.kill_all()
             self.drain()
         finally:
@@ -167,9 +213,8 @@ class Soak:
     def drain(self):
         self.seats = [last := Seat(0, "drain", False)]
         self.start(last)
-        self.wait_for(lambda: os.waitpid(last.pid, os.WNOHANG)[0], "the queues to drain")
-        last.pid = 0
-        assert not self.board[0] and self.progress(last) == 2, "the queues could not be drained"
+        self.await_endings()
+        assert self.progress(last) == 2, "the queues could not be drained"
 
     def audit(self):
         """A killed reader takes one call's messages with it. Only a GPU's can be lost with their sender."""
@@ -185,6 +230,12 @@ class Soak:
                 f"{name}: {len(noted[got])} messages checked, none twice; {missing} missing, for "
                 f"{self.kills[reader]} killed readers and {dropped} dropped with a killed sender"
             )
+        audit(noted[Event.OFFERED], noted[Event.ACCEPTED], excused=0)
+        assert len(noted[Event.ACCEPTED]) == len(noted[Event.OFFERED]) >= self.rounds
+        print(
+            f"exact: {len(noted[Event.ACCEPTED])} messages checked, none twice and none missing, "
+            f"after {len(noted[Event.INTERRUPTED])} calls in which a signal handler raised"
+        )
         print(f"broadcasts: {len(noted[Event.PUBLISHED])} published, {len(noted[Event.HEARD])} checked")
         self.channels.close()
         self.board.release()
@@ -219,17 +270,19 @@ def card_bytes():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--rounds", "--kills", type=int, default=1000)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "cump dropped|.*fork")
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     is_gpu = options.device == "cuda"
 
     keeper = cump.stats()["keeper_pid"]
     before, shmem_before, card_before = holdings(keeper), shmem_kib(), is_gpu and card_bytes()
-    soak = Soak(options.device, options.seed)
-    soak.run(options.kills)
+    soak = Soak(options.device, options.seed, options.rounds)
+    soak.run()
     print(f"killed: {dict(soak.kills)}")
     soak.audit()
     del soak
@@ -244,7 +297,7 @@ def main():
         print(f"ledger: {ledger // 1024} KiB; the machine's Shmem: {shmem_kib() - shmem_before:+} KiB")
         if is_gpu:
             print(f"GPU memory by NVML: {card_before / 2**20:.1f} MiB, then {card_bytes() / 2**20:.1f} MiB")
-    print(f"passed: {options.kills} kills on {options.device}, seed {options.seed}")
+    print(f"passed: {options.rounds} rounds on {options.device}, seed {options.seed}")
 
 
 if __name__ == "__main__":
