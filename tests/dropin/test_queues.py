@@ -3,6 +3,7 @@
 import os
 import queue
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import wait
@@ -58,6 +59,77 @@ def test_neither_sender_nor_reader_keeps_a_descriptor_for_each_tensor(torch):
     received = [q.get() for _ in sent]
     assert len(descriptors()) < before + 10
     assert [value_of(tensor) for tensor in received] == list(range(500))
+
+
+@pytest.mark.parametrize("kind", ["Tensor", "Parameter"])
+def test_a_tensors_plain_attributes_travel_and_the_others_are_left_behind(torch, device, kind):
+    q, bystander = mp.Queue(), torch.nn.Linear(2, 2)
+    tensor = torch.ones(2, device=device)
+    tensor = torch.nn.Parameter(tensor) if kind == "Parameter" else tensor
+    plain = {"label": "cat", "shard": {"dim": 0, "sizes": (1, 1)}}
+    others = {
+        "lock": threading.Lock(),
+        "hook": lambda: None,
+        "generator": (number for number in range(2)),
+        "itself": tensor,
+        "nested": {"scales": [bystander.weight]},
+        "storage": bystander.bias.untyped_storage(),
+        "owner": bystander,
+        "non_leaf": bystander.bias * 2,
+    }
+    vars(tensor).update(plain | others)
+    q.put([tensor])
+    (got,) = q.get(timeout=PATIENCE)
+    got.data += 1
+    assert (type(got), vars(got), value_of(tensor.data)) == (type(tensor), plain, 2)
+    assert vars(tensor).keys() == (plain | others).keys()
+    assert not any(parameter.is_shared() for parameter in bystander.parameters())
+
+
+def test_a_subscription_in_a_tensors_attribute_is_never_lost(torch):
+    q, broadcast, tensor = mp.Queue(), cump.Broadcast(), torch.ones(2)
+    tensor.updates = broadcast.subscribe()
+    q.put(tensor)
+    got = q.get(timeout=PATIENCE)
+    broadcast.put(1)
+    assert getattr(got, "updates", tensor.updates).get_nowait() == 1
+
+
+def add_one_and_list_attributes(tensor):
+    return sorted(vars(tensor.add_(1)))
+
+
+def check_attributes(tensor):
+    assert add_one_and_list_attributes(tensor) == ["label"]
+
+
+def test_a_tensors_attributes_stop_neither_a_process_nor_a_task(torch):
+    tensor = torch.zeros(2)
+    tensor.label, tensor.lock, tensor.companion = "cat", threading.Lock(), torch.zeros(2)
+    worker = mp.Process(target=check_attributes, args=(tensor,))
+    worker.start()
+    with mp.Pool(1) as pool:
+        worker.join(PATIENCE)
+        assert pool.apply(add_one_and_list_attributes, (tensor,)) == ["label"]
+    assert (worker.exitcode, value_of(tensor), tensor.companion.is_shared()) == (0, 2, False)
+    worker.close()
+
+
+def test_all_views_of_one_storage_in_a_message_arrive_on_one_storage(torch, device):
+    q, base = mp.Queue(), torch.zeros(4, 4, device=device)
+    q.put([base, base.detach(), base[1], base.t(), base.view(torch.int32), torch.nn.Parameter(base[2:])])
+    got = q.get(timeout=PATIENCE)
+    assert len({tensor.untyped_storage()._cdata for tensor in got}) == 1
+    assert [tensor.storage_offset() for tensor in got] == [0, 0, 4, 0, 0, 8]
+
+
+def test_a_tensor_that_was_put_is_shared_to_torch_and_still_a_snapshot_in_cumps_own_queue(torch):
+    torchs, cumps, tensor = mp.Queue(), cump.Queue(), torch.zeros(4)
+    torchs.put(tensor)
+    cumps.put(tensor)
+    tensor += 1
+    assert tensor.is_shared() and not cump.is_shared(tensor)
+    assert (value_of(cumps.get()), value_of(torchs.get())) == (0, 1)
 
 
 def test_an_array_from_cump_empty_stays_shared_in_queues_tasks_and_results():

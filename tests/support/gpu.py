@@ -50,6 +50,18 @@ def stall_stream(times=1):
     return event
 
 
+def read_late(tensor):
+    """Copy a tensor to the host behind a slow kernel on the current stream, and return the copy.
+
+    It holds zeros until then, and looking at it makes no CUDA call, so a test may look during a capture.
+    """
+    import torch
+
+    copy = torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    stall_stream(2)
+    return copy.copy_(tensor, non_blocking=True)
+
+
 def card_used_bytes():
     """Memory in use on the first GPU, by the driver's count. For tests marked `whole_gpu`."""
     import pynvml

@@ -77,6 +77,13 @@ def blocked(function, *args):
     return future
 
 
+def assert_plainly_empty(q):
+    """Waits out several of a reader's rechecks, any of which could report a death."""
+    with pytest.raises(queue.Empty) as caught:
+        q.get(timeout=0.3)
+    assert not isinstance(caught.value, cump.ProducerDied)
+
+
 def assert_one_message_is_lost(q):
     """The reader is warned, and is given nothing."""
 

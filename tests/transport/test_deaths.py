@@ -23,6 +23,7 @@ from tests.support.processes import (
 from tests.support.tensors import MIB, filled, finish_work, value_of
 from tests.transport.common import (
     ask,
+    assert_plainly_empty,
     blocked,
     get_values,
     hold_one,
@@ -33,13 +34,6 @@ from tests.transport.common import (
 )
 
 KILLED = -signal.SIGKILL
-
-
-def assert_plainly_empty(q):
-    """Waits out several of a reader's rechecks, any of which could report a death."""
-    with pytest.raises(queue.Empty) as caught:
-        q.get(timeout=0.3)
-    assert not isinstance(caught.value, cump.ProducerDied)
 
 
 def put_and_die(q, values, device):

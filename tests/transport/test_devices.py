@@ -26,6 +26,24 @@ def test_the_sender_or_the_reader_moves_tensors_to_the_chosen_device(torch, devi
     assert_same(got, assorted(torch, target))
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors", "ignore:TypedStorage")
+@pytest.mark.parametrize("who", ["sender", "reader"])
+def test_what_torch_keeps_on_the_host_stays_there(torch, device, who):
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2, 4), torch.ones(3, 4)], enforce_sorted=False)
+    module, labelled = torch.nn.BatchNorm1d(2), torch.ones(2)
+    module.table, labelled.lengths = torch.ones(2), torch.ones(2)
+    generator = torch.Generator().manual_seed(5)
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    q = cump.Queue(device=device if who == "sender" else None)
+    q.put((packed, module, labelled, generator, nested))
+    got = q.get(timeout=PATIENCE, device=device if who == "reader" else None)
+    assert_same(got[0], packed.to(device))
+    assert_same(got[1].state_dict(), module.to(device).state_dict())
+    assert_same([got[1].table, got[2], got[2].lengths], [module.table, labelled.to(device), labelled.lengths])
+    assert_same(got[3].get_state(), generator.get_state())
+    assert_same(got[4].unbind(), (torch.ones(2, device=device), torch.ones(3, device=device)))
+
+
 def test_a_device_may_be_a_torch_device(torch, device):
     sent = torch.ones(3, device=device)
     assert round_trip(sent, device=sent.device).device == sent.device

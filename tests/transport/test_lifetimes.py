@@ -1,13 +1,23 @@
 """Memory that is easy to let go of too early, and messages that are easy to lose."""
 
 import os
+import time
 
 import numpy as np
 import pytest
 
 import cump
 from tests.support.gpu import stall_stream
-from tests.support.processes import PATIENCE, die, in_fresh_interpreter, run_script
+from tests.support.processes import (
+    PATIENCE,
+    Children,
+    die,
+    in_fresh_interpreter,
+    is_gone,
+    run_function,
+    run_script,
+    wait_until,
+)
 from tests.support.tensors import MIB, filled, finish_work, value_of
 from tests.transport.common import blocked, get_values, put_values
 
@@ -68,6 +78,37 @@ def test_a_forked_child_that_closes_its_descriptors_keeps_what_it_inherited():
     q.put_many(np.full(1000, -1) for _ in range(8))
     os.write(to_child, b".")
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def put_by_name(value, ending):
+    put_values(cump.Queue(name="results"), [value], "cpu", MIB)
+    if ending == "is killed":
+        die()
+
+
+@pytest.mark.parametrize(("method", "ending"), [("spawn", "is killed"), ("fork", "exits")])
+@in_fresh_interpreter
+def test_a_named_queue_keeps_its_messages_between_members_that_never_meet(method, ending):
+    with Children() as children:
+        for value in (1, 2):
+            children.run(put_by_name, value, ending, method=method, exitcode=0 if ending == "exits" else -9)
+            time.sleep(0.3)  # Time for the domain to end, if it would.
+    assert get_values(cump.Queue(name="results"), 2) == [1, 2]
+
+
+def report_keeper_and_put_by_name():
+    print(cump.stats()["keeper_pid"], flush=True)
+    put_by_name(1, "exits")
+
+
+def leave_a_childs_message_unread():
+    with Children() as children:
+        children.run(report_keeper_and_put_by_name, method="fork")
+
+
+def test_an_unread_named_queue_does_not_keep_the_keeper_after_the_job():
+    keeper = int(run_function(leave_a_childs_message_unread).stdout)
+    wait_until(lambda: is_gone(keeper), "the keeper to exit")
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import collections
 import copyreg
 import dataclasses
+import pickle
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -163,3 +164,24 @@ def test_an_array_that_was_refused_as_a_reference_is_still_sent_as_a_snapshot():
 
 def test_a_masked_array_keeps_its_mask():
     assert round_trip(np.ma.array([1, 2, 3], mask=[0, 1, 0])).tolist() == [1, None, 3]
+
+
+def describe_buffer(buffer):
+    """The bytes in the order in which they lie in memory, which is all that pickle keeps of a buffer."""
+    with memoryview(buffer) as view:
+        return view.tobytes("A"), view.readonly
+
+
+@pytest.mark.parametrize("writeable", [True, False])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("shape", [(3, 5), (128, 128), (7, 50, 300)], ids=str)
+def test_a_pickle_buffer_arrives_as_pickle_delivers_it(shape, order, writeable):
+    array = np.arange(np.prod(shape), dtype=np.int32).reshape(shape).copy(order)
+    array.flags.writeable = writeable
+    buffer = pickle.PickleBuffer(array)
+    assert describe_buffer(round_trip(buffer)) == describe_buffer(pickle.loads(pickle.dumps(buffer, 5)))
+
+
+def test_a_pickle_buffer_with_gaps_is_refused_as_pickle_refuses_it():
+    with pytest.raises(pickle.PicklingError, match="contiguous"):
+        round_trip(pickle.PickleBuffer(np.zeros(MIB, np.uint8)[::2]))

@@ -96,6 +96,33 @@ def test_a_clone_of_a_shared_tensor_is_ordinary(travels_by_reference, torch, dev
     assert not travels_by_reference(cump.empty(8, torch.float32, device).clone())
 
 
+@pytest.mark.parametrize("row", ["ordinary", "view of an ordinary one", "received snapshot"])
+def test_one_trip_by_reference_does_not_change_how_a_tensor_travels_later(
+    travels_by_reference, torch, device, row
+):
+    tensor = TORCH_ROWS[row][0](torch, device)
+    assert [travels_by_reference(tensor, share=share) for share in (True, None, True)] == [True, False, True]
+    assert tensor.is_shared() and not cump.is_shared(tensor)
+    assert travels_by_reference(cump.share_(tensor))
+
+
+def test_forwarding_an_array_by_reference_does_not_change_how_it_travels_later(travels_by_reference):
+    array = round_trip(np.zeros(8))
+    assert [travels_by_reference(array, share=share) for share in (True, None)] == [True, False]
+
+
+def test_share_memory_still_counts_after_a_trip_by_reference(travels_by_reference, torch):
+    tensor = torch.zeros(8)
+    assert travels_by_reference(tensor, share=True)
+    assert travels_by_reference(tensor.share_memory_())
+
+
+def test_sharing_one_tensor_of_a_message_does_not_share_its_neighbours(travels_by_reference, torch):
+    first, second = round_trip([torch.zeros(8), torch.zeros(8)])
+    cump.share_(first)
+    assert [travels_by_reference(tensor) for tensor in (first, second)] == [True, False]
+
+
 def test_the_queues_share_setting_is_the_default_and_put_overrides_it():
     shared = cump.empty(4, np.float32)
     shared[:] = 1
@@ -173,6 +200,14 @@ def test_share_moves_a_modules_parameters_and_buffers_and_keeps_ties(torch, devi
     assert all(now is before for now, before in zip(model.parameters(), parameters, strict=True))
     assert all(cump.is_shared(tensor) for tensor in model.state_dict().values())
     assert [tensor.tolist() for tensor in model.state_dict().values()] == values
+
+
+def test_share_takes_a_tensors_other_views_along(torch, device):
+    base = torch.zeros(2, 4, device=device)
+    row, transposed = base[1], base.t()
+    cump.share_(row)
+    round_trip(transposed).add_(1)
+    assert (cump.is_shared(base), value_of(base), value_of(row)) == (True, 1, 1)
 
 
 def test_views_of_one_storage_shared_in_one_message_still_overlap(torch, device):

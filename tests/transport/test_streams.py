@@ -7,8 +7,8 @@ import queue
 import pytest
 
 import cump
-from tests.support.gpu import stall_stream
-from tests.support.processes import PATIENCE, Children, in_fresh_interpreter, sleep_forever
+from tests.support.gpu import read_late, stall_stream
+from tests.support.processes import PATIENCE, Children, in_fresh_interpreter, run_function, sleep_forever
 from tests.support.tensors import MIB, filled, finish_work, value_of
 from tests.support.usage import Usage
 from tests.transport.common import assert_one_message_is_lost, get_values, put_values, round_trip
@@ -193,3 +193,63 @@ def test_the_stream_fence_waits_for_the_stream_that_is_current_at_release():
             kept.clear()
 
     drop_under_a_slow_reader(drop)
+
+
+def check_that_a_pinned_block_outlasts_its_upload(drop):
+    """`drop(kept, stream)` empties the list `kept`, whose host tensor `stream` has yet to upload."""
+    import torch
+
+    usage, side, target = Usage(), torch.cuda.Stream(), filled(0, "cuda", MIB)
+    kept = [round_trip(filled(1, "cuda", MIB), device="cpu")]
+    assert kept[0].is_pinned()
+    with torch.cuda.stream(side):
+        slow = stall_stream()
+        target.copy_(kept[0], non_blocking=True)
+    drop(kept, side)
+    usage.wait_until_released()
+    assert slow.query(), "the block was released before its upload"
+    finish_work("cuda")
+    assert value_of(target) == 1
+
+
+def test_a_pinned_block_waits_for_an_upload_on_a_side_stream():
+    check_that_a_pinned_block_outlasts_its_upload(lambda kept, stream: kept.clear())
+
+
+@in_fresh_interpreter(CUMP_RELEASE_FENCE="stream")
+def test_the_stream_fence_holds_a_pinned_block_for_a_recorded_stream_and_for_the_current_one():
+    import torch
+
+    def drop_on(kept, stream):
+        with torch.cuda.stream(stream):
+            kept.clear()
+
+    check_that_a_pinned_block_outlasts_its_upload(
+        lambda kept, stream: cump.record_stream(kept.pop()[1:], stream)
+    )
+    check_that_a_pinned_block_outlasts_its_upload(drop_on)
+
+
+def work_in_a_green_context():
+    global green  # It stays current, so it must outlive every tensor.
+    from torch.cuda.green_contexts import GreenContext
+
+    usage, tensor = Usage(), warm_tensor()
+    green = GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
+    warm_tensor()
+    for options in ({}, {"device": "cpu"}):
+        for message in ([tensor], [tensor[:8], tensor[9:20], tensor[30:99]], [tensor[::2]]):
+            round_trip(message, **options)
+            expected = value_of(tensor) + 1
+            stall_stream(0.2)
+            tensor.add_(1)
+            assert {value_of(part) for part in round_trip(message, **options)} == {expected}
+    copy = read_late(round_trip(tensor))
+    usage.wait_until_released()
+    assert value_of(copy) == 6
+
+
+def test_in_a_green_context_copies_and_releases_follow_the_work_queued_there():
+    pytest.importorskip("torch.cuda.green_contexts")
+    run_function(work_in_a_green_context)

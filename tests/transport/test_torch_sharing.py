@@ -1,14 +1,15 @@
 """cump's shared tensors among torch's own tools, and Hogwild."""
 
 import pickle
+import threading
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE
-from tests.support.tensors import finish_work, value_of
-from tests.transport.common import round_trip
+from tests.support.processes import PATIENCE, in_fresh_interpreter
+from tests.support.tensors import MIB, finish_work, value_of
+from tests.transport.common import in_thread, round_trip
 
 torch = pytest.importorskip("torch")
 
@@ -32,6 +33,68 @@ def test_share_memory_does_not_move_a_shared_tensor_off_its_block(device):
     tensor.share_memory_().add_(1)
     model.share_memory().weight.data.fill_(3)
     assert (value_of(alias), value_of(weight.data)) == (2, 3)
+
+
+@in_fresh_interpreter
+def test_sharing_survives_torch_registering_its_reducers_again():
+    tensor = shared_ones("cpu")
+    sent = [tensor[:2], torch.nn.Parameter(tensor[2:]), tensor.untyped_storage()]
+    alias = round_trip(tensor)
+    for _ in range(2):
+        torch.multiprocessing.reductions.init_reductions()
+        view, parameter, storage = ForkingPickler.loads(ForkingPickler.dumps(sent))
+        expected = value_of(tensor.add_(1))
+        others = [alias, view, parameter.data, torch.empty(0).set_(storage)]
+        assert [value_of(other) for other in others] == [expected] * 4
+
+
+RIVALS = {
+    "a put of a view": lambda tensor: round_trip(tensor[1:], share=True),
+    "a put of the storage": lambda tensor: torch.empty(0).set_(
+        round_trip(tensor.untyped_storage(), share=True)
+    ),
+    "share_": lambda tensor: round_trip(cump.share_(tensor)),
+    "share_memory_": lambda tensor: round_trip(tensor.share_memory_()),
+    "torch's pickler": lambda tensor: ForkingPickler.loads(ForkingPickler.dumps(tensor)),
+}
+
+
+@pytest.mark.parametrize("rival", RIVALS)
+def test_threads_that_share_one_tensor_at_once_all_get_references_to_it(rival):
+    gate = threading.Barrier(3)
+
+    def race(share, tensor):
+        gate.wait()
+        return share(tensor)
+
+    for _ in range(20):
+        tensor = torch.ones(MIB)
+        sharers = [RIVALS[rival], RIVALS[rival], lambda tensor: round_trip(tensor, share=True)]
+        racers = [in_thread(race, share, tensor) for share in sharers]
+        references = [racer.result(PATIENCE) for racer in racers]
+        tensor += 1
+        assert [value_of(reference) for reference in references] == [2] * 3
+
+
+def add_one_to_all(*tensors):
+    for tensor in tensors:
+        tensor.data += 1
+
+
+def add_one_from_a_rank(rank, tensor):
+    add_one_to_all(tensor)
+
+
+def test_a_workers_argument_is_shared_with_that_worker_and_is_still_a_snapshot_in_a_message():
+    tensors = [torch.nn.Parameter(torch.zeros(4)), torch.zeros(2, 4)[1], torch.zeros(4)]
+    worker = cump.Process(target=add_one_to_all, args=tensors[:1], daemon=True)
+    worker.start()
+    with cump.Pool(1, add_one_to_all, tensors[1:2]) as pool:
+        cump.spawn(add_one_from_a_rank, tensors[2:])
+        worker.join(PATIENCE)
+        pool.apply(add_one_to_all, tensors)
+    add_one_to_all(*round_trip(tensors))
+    assert [(value_of(tensor.data), cump.is_shared(tensor)) for tensor in tensors] == [(1, False)] * 3
 
 
 def test_plain_pickle_and_torch_save_store_the_values(device, tmp_path):

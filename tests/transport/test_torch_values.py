@@ -116,6 +116,55 @@ def test_a_state_dict_keeps_tied_weights_tied_and_its_metadata(device):
     assert got._metadata == sent._metadata
 
 
+def storages_of(tensors):
+    return {tensor.untyped_storage()._cdata for tensor in tensors}
+
+
+@pytest.mark.parametrize("share", [None, True])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "offset"])
+def test_tensors_over_the_same_bytes_arrive_on_one_storage_and_equal_ones_do_not(device, layout, share):
+    tensor = LAYOUTS[layout](patterned((2, 3, 4, 5), torch.float32, device).clone())
+    labelled = tensor.as_subclass(Labelled)
+    sent = [tensor, tensor.detach(), torch.nn.Parameter(tensor), labelled, tensor.clone()]
+    got = round_trip(sent, share=share)
+    assert_same(got, sent)
+    assert (len(storages_of(got[:4])), len(storages_of(got))) == (1, 2)
+
+
+def test_a_received_state_dict_is_still_tied_after_it_is_forwarded_saved_and_loaded(device, tmp_path):
+    torch.save(round_trip(round_trip(tied_model(device).state_dict())), tmp_path / "saved")
+    loaded = torch.load(tmp_path / "saved")
+    assert len(storages_of([loaded["0.weight"], loaded["2.weight"]])) == 1
+
+
+@pytest.mark.parametrize("source", ["a private mapping", "a shared mapping", "a mapped checkpoint"])
+def test_a_tensor_that_maps_a_file_arrives_as_a_snapshot(tmp_path, source):
+    path, values = tmp_path / "file", torch.arange(64.0)
+    if source == "a mapped checkpoint":
+        torch.save(values, path)
+        mapped = torch.load(str(path), mmap=True)
+    else:
+        path.write_bytes(values.numpy().tobytes())
+        mapped = torch.from_file(str(path), shared=source == "a shared mapping", size=64)
+    got = round_trip([mapped, mapped[3::2], torch.nn.Parameter(mapped)])
+    mapped.zero_()
+    assert_same(got, [values, values[3::2], torch.nn.Parameter(values)])
+    assert not cump.is_shared(mapped)
+
+
+@pytest.mark.parametrize("share", [None, True])
+def test_empty_tensors_can_grow_after_their_trip_each_by_itself(device, share):
+    sent = [torch.empty(shape, device=device) for shape in [(0,), (0,), (3, 0), (0, 2, 2)]]
+    sent.append(torch.nn.Parameter(sent[0].clone(), requires_grad=False))
+    sent.append(torch.empty(0, dtype=torch.float8_e5m2, device=device))
+    *got, neighbour = round_trip([*sent, torch.ones(4, device=device)], share=share)
+    assert_same(got, sent)
+    for value, tensor in enumerate(got):
+        tensor.resize_(4).view(torch.uint8).fill_(value)
+    assert [set(tensor.view(torch.uint8).tolist()) for tensor in got] == [{value} for value in range(6)]
+    assert neighbour.tolist() == [1] * 4
+
+
 def test_different_views_from_one_address_are_not_mistaken_for_each_other(device):
     square = patterned((4, 4), torch.complex64, device)
     sent = [square, square.t(), square[0], square[:2], square.conj(), square.view(torch.int64), square.real]

@@ -1,0 +1,306 @@
+"""A signal handler that raises during a call loses no message and sends none."""
+
+import contextlib
+import functools
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import cump
+import cump.multiprocessing as mp
+from tests.support.processes import PATIENCE, in_fresh_interpreter, wait_until
+from tests.support.tensors import filled, value_of
+from tests.transport.common import FailsOnArrival, get_values, in_thread, put_values
+
+SIGNAL = signal.SIGUSR1
+
+# The last three mean something else to cump when they come from anywhere but a handler.
+ERRORS = [KeyboardInterrupt, SystemExit, TimeoutError, queue.Empty, queue.Full, cump.OutOfMemoryError]
+
+
+@contextlib.contextmanager
+def handled_by(handler):
+    previous = signal.signal(SIGNAL, handler)
+    try:
+        yield
+    finally:
+        signal.signal(SIGNAL, previous)
+
+
+def fail(kind, *_):
+    raise kind("from the handler")
+
+
+@contextlib.contextmanager
+def interrupted_by(kind):
+    """The block must end with the exception that the handler raises."""
+    with handled_by(lambda *_: fail(kind)), pytest.raises(kind, match="from the handler") as caught:
+        yield caught
+
+
+def signal_the_waiter():
+    signal.pthread_kill(threading.main_thread().ident, SIGNAL)
+
+
+def signal_this_thread():
+    """The system may give a signal to any thread, and then nothing wakes the waiter."""
+    signal.raise_signal(SIGNAL)
+
+
+def interrupt(call, end_the_wait, kind, send=signal_the_waiter):
+    """Signal a call that is waiting, at once give it what it waits for, and return its exception."""
+    about_to_call = queue.SimpleQueue()
+
+    def peer():
+        about_to_call.get()
+        time.sleep(0.003)
+        send()
+        end_the_wait()
+
+    acted = in_thread(peer)
+    with interrupted_by(kind) as caught:
+        try:
+            about_to_call.put(None)
+            call()
+        finally:
+            acted.result(PATIENCE)
+    return caught.value.with_traceback(None)
+
+
+def drain(source):
+    return [source.get_nowait() for _ in range(source.qsize())]
+
+
+def two_ends(make):
+    writer = make()
+    return writer, writer.subscribe() if isinstance(writer, cump.Broadcast) else writer
+
+
+READS = {
+    "get": (cump.Queue, lambda q: q.get()),
+    "get with a timeout": (cump.Queue, lambda q: q.get(timeout=PATIENCE)),
+    "get to a device": (cump.Queue, lambda q: q.get(device="cpu")),
+    "get_many": (cump.Queue, lambda q: q.get_many(4)),
+    "iteration": (cump.Queue, lambda q: next(iter(q))),
+    "a subscription's get": (cump.Broadcast, lambda subscription: subscription.get()),
+    "the drop-in's get": (mp.Queue, lambda q: q.get()),
+}
+
+WRITES = {
+    "put": (lambda: cump.Queue(1), lambda q, message: q.put(message)),
+    "put with a timeout": (lambda: cump.Queue(1), lambda q, message: q.put(message, timeout=PATIENCE)),
+    "put under max_bytes": (lambda: cump.Queue(max_bytes=1), lambda q, message: q.put(message)),
+    "put_many": (lambda: cump.Queue(1), lambda q, message: q.put_many([message])),
+    "a broadcast's put": (lambda: cump.Broadcast(1), lambda broadcast, message: broadcast.put(message)),
+    "the drop-in's put": (lambda: mp.Queue(1), lambda q, message: q.put(message)),
+}
+
+SENDS = pytest.mark.parametrize("send", [signal_the_waiter, signal_this_thread])
+
+
+@SENDS
+@pytest.mark.parametrize("call", READS)
+def test_an_interrupted_read_leaves_the_message_that_came_just_after_the_signal(call, send):
+    make, read = READS[call]
+    for kind in ERRORS:
+        writer, reader = two_ends(make)
+        interrupt(functools.partial(read, reader), functools.partial(put_values, writer, [1, 2]), kind, send)
+        assert [value_of(message) for message in drain(reader)] == [1, 2], kind
+
+
+@SENDS
+@pytest.mark.parametrize("call", WRITES)
+def test_an_interrupted_put_does_not_use_the_room_that_came_just_after_the_signal(call, send):
+    make, write = WRITES[call]
+    for kind in ERRORS:
+        writer, reader = two_ends(make)
+        put_values(writer, [1])
+        interrupt(functools.partial(write, writer, filled(2, "cpu")), reader.get, kind, send)
+        assert drain(reader) == [], kind
+        writer.put_nowait(3)
+        assert drain(reader) == [3]
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_an_interrupted_put_many_says_how_many_went(kind):
+    q, taken = cump.Queue(2), []
+
+    def signal_when_full():
+        wait_until(q.full, "the first two messages")
+        signal_the_waiter()
+
+    error = interrupt(lambda: q.put_many(range(5)), lambda: taken.append(q.get()), kind, signal_when_full)
+    assert taken + drain(q) == list(range(error.sent))
+
+
+def test_an_interrupted_put_leaves_its_subscription_with_the_sender():
+    q, broadcast = cump.Queue(1), cump.Broadcast()
+    subscription = broadcast.subscribe()
+    q.put(None)
+    interrupt(lambda: q.put(subscription), q.get, KeyboardInterrupt)
+    broadcast.put(1)
+    assert (q.empty(), subscription.get_nowait()) == (True, 1)
+
+
+def test_interrupted_waits_for_an_event_and_for_tasks_can_be_repeated():
+    event, tasks = cump.Event(), mp.JoinableQueue()
+    tasks.put("work")
+    interrupt(event.wait, event.set, TimeoutError)
+    interrupt(tasks.join, tasks.task_done, TimeoutError)
+    tasks.join()
+    assert (event.wait(0), tasks.get_nowait()) == (True, "work")
+
+
+def test_a_handler_that_returns_may_use_the_queue_and_the_wait_goes_on():
+    q = cump.Queue()
+    with handled_by(lambda *_: q.put("from the handler")):
+        timer = threading.Timer(0.02, signal_the_waiter)
+        timer.start()
+        assert q.get(timeout=PATIENCE) == "from the handler"
+        timer.join()
+
+
+signals_to_send = []
+
+
+def signal_once():
+    if signals_to_send:
+        signal.raise_signal(signals_to_send.pop())
+    return "rebuilt"
+
+
+class SignalsOnArrival:
+    """Its next unpickling, and only that one, is interrupted."""
+
+    def __reduce__(self):
+        signals_to_send[:] = [SIGNAL]
+        return signal_once, ()
+
+
+class SignalsOnDeparture:
+    def __reduce__(self):
+        signal.raise_signal(SIGNAL)
+        return str, ()
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_put_that_is_interrupted_while_it_pickles_sends_nothing(kind):
+    q = cump.Queue(1)
+    with interrupted_by(kind):
+        q.put([filled(1, "cpu"), SignalsOnDeparture()])
+    q.put_nowait(2)
+    assert drain(q) == [2]
+
+
+@pytest.mark.parametrize("call", READS)
+def test_a_message_whose_unpickling_is_interrupted_is_the_next_to_arrive(call):
+    make, read = READS[call]
+    for kind in ERRORS:
+        writer, reader = two_ends(make)
+        writer.put_many([(filled(1, "cpu"), SignalsOnArrival(), filled(2, "cpu")), "second"])
+        with interrupted_by(kind):
+            read(reader)
+        (before, middle, after), second = drain(reader)
+        assert (value_of(before), middle, value_of(after), second) == (1, "rebuilt", 2, "second")
+
+
+class Watchdog:
+    def bark(self, *_):
+        fail(TimeoutError)
+
+    __call__ = bark
+
+
+def fail_once(*_):
+    signal.signal(SIGNAL, signal.SIG_IGN)
+    fail(TimeoutError)
+
+
+HANDLERS = {
+    "Python's own": signal.default_int_handler,
+    "a method": Watchdog().bark,
+    "a callable object": Watchdog(),
+    "a partial": functools.partial(fail, TimeoutError),
+    "one that removes itself": fail_once,
+    "one that exits": lambda *_: sys.exit(1),
+}
+
+
+@pytest.mark.parametrize("handler", HANDLERS)
+def test_any_kind_of_handler_may_interrupt_unpickling(handler):
+    q = cump.Queue()
+    q.put(SignalsOnArrival())
+    with handled_by(HANDLERS[handler]), pytest.raises((KeyboardInterrupt, TimeoutError, SystemExit)):
+        q.get()
+    assert drain(q) == ["rebuilt"]
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_an_interrupted_get_many_puts_back_its_whole_batch_in_order(kind):
+    q = cump.Queue()
+    q.put_many([0, 1, SignalsOnArrival(), 3])
+    with interrupted_by(kind):
+        q.get_many(10)
+    assert drain(q) == [0, 1, "rebuilt", 3]
+
+
+def test_a_message_that_was_put_back_still_has_its_tensors_and_handles(torch, device):
+    q, inner, broadcast, shared = cump.Queue(), cump.Queue(), cump.Broadcast(), cump.empty(4, np.float32)
+    put_values(inner, [2])
+    buffer = pickle.PickleBuffer(bytearray(b"x" * 100_000))
+    q.put((torch.ones(4, device=device), shared, inner, broadcast.subscribe(), buffer, SignalsOnArrival()))
+    inner.close()
+    with interrupted_by(KeyboardInterrupt):
+        q.get(timeout=PATIENCE)
+    tensor, reference, inner, subscription, buffer, _ = q.get(timeout=PATIENCE)
+    shared[:] = 3
+    put_values(broadcast, [4])
+    assert (value_of(tensor), get_values(inner, 1), value_of(reference)) == (1, [2], 3)
+    assert (get_values(subscription, 1), bytes(buffer)) == ([4], b"x" * 100_000)
+
+
+def test_a_message_that_fails_by_itself_is_not_put_back_just_because_there_is_a_handler():
+    q = cump.Queue()
+    q.put_many([FailsOnArrival(), 2])
+    with handled_by(lambda *_: fail(ValueError)), pytest.raises(ValueError, match="not a number"):
+        q.get()
+    assert drain(q) == [2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="an older Python runs handlers as any call returns")
+@pytest.mark.parametrize("module", ["cump", "cump.multiprocessing"])
+@in_fresh_interpreter
+def test_signals_at_arbitrary_instants_lose_and_repeat_nothing(module):
+    q, armed, sent, batches, interrupts = sys.modules[module].Queue(), False, 0, [], 0
+
+    def handler(*_):
+        nonlocal armed
+        if armed:
+            armed = False
+            raise TimeoutError
+
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+    while interrupts < 500:
+        try:
+            armed = True
+            q.put((sent, np.full(4, sent)))
+            sent += 1
+            if sent % 3 == 1:
+                message = q.get()
+                batches += [[message]]
+            elif sent % 3 == 0:
+                batch = q.get_many(3)
+                batches += [batch]
+            armed = False
+        except TimeoutError:
+            interrupts += 1
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    messages = [message for batch in [*batches, drain(q)] for message in batch]
+    assert [(number, value_of(array)) for number, array in messages] == [(n, n) for n in range(sent)]
