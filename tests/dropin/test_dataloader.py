@@ -117,10 +117,6 @@ def test_a_killed_worker_is_reported_and_its_memory_returns():
     usage.wait_until_released()
 
 
-# A subclass's stack is a view, which an older torch can share only in /dev/shm.
-CAN_MOVE_VIEWS = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
-
-
 class Tagged(torch.Tensor):
     pass
 
@@ -130,7 +126,7 @@ class Records(Images):
         return {
             "tensors": Pair(torch.full((2, 3), index).t(), torch.tensor(index, dtype=torch.bfloat16)),
             "empty": torch.ones(0, 2),
-            "subclass": torch.ones(2).as_subclass(Tagged) if CAN_MOVE_VIEWS else 0,
+            "subclass": torch.ones(2).as_subclass(Tagged),
             "arrays": [np.full(2, index, np.uint8), np.float32(index)],
             "plain": (index, index / 2, str(index), True),
         }

@@ -20,8 +20,8 @@ from tests.transport.common import FailsOnArrival, get_values, in_thread, put_va
 
 SIGNAL = signal.SIGUSR1
 
-# The last three mean something else to cump when they come from anywhere but a handler.
-ERRORS = [KeyboardInterrupt, SystemExit, TimeoutError, queue.Empty, queue.Full, cump.OutOfMemoryError]
+# The last two mean something else to cump when they come from anywhere but a handler.
+ERRORS = [KeyboardInterrupt, SystemExit, TimeoutError, queue.Empty, queue.Full]
 
 
 @contextlib.contextmanager
@@ -137,6 +137,19 @@ def test_an_interrupted_put_many_says_how_many_went(kind):
 
     error = interrupt(lambda: q.put_many(range(5)), lambda: taken.append(q.get()), kind, signal_when_full)
     assert taken + drain(q) == list(range(error.sent))
+
+
+@pytest.mark.parametrize(
+    "call", ["get", pytest.param("put", marks=pytest.mark.xfail(reason="put tries again", strict=True))]
+)
+def test_a_handler_that_runs_out_of_memory_is_not_taken_for_the_call_doing_so(call):
+    q = cump.Queue(1)
+    if call == "put":
+        q.put(1)
+        interrupt(lambda: q.put(2), q.get, cump.OutOfMemoryError)
+    else:
+        interrupt(q.get, lambda: q.put(1), cump.OutOfMemoryError)
+    assert drain(q) == ([] if call == "put" else [1])
 
 
 def test_an_interrupted_put_leaves_its_subscription_with_the_sender():
@@ -285,6 +298,8 @@ def test_signals_at_arbitrary_instants_lose_and_repeat_nothing(module):
             armed = False
             raise TimeoutError
 
+    q.put(np.ones(4))  # The first array loads a module, and Python's importer swallows a TimeoutError.
+    q.get()
     signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
     while interrupts < 500:

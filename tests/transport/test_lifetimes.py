@@ -27,10 +27,7 @@ def test_sharing_a_tensor_does_not_free_what_a_waiting_put_is_to_copy(torch):
     q.put(None)
     tensor = torch.full((1000,), 7.0)
     sender = blocked(q.put, tensor)
-    try:
-        cump.share_(tensor)
-    except RuntimeError as refusal:
-        assert "while a put is waiting" in str(refusal)
+    cump.share_(tensor)
     overwriters = [torch.full((1000,), -1.0) for _ in range(64)]
     q.get()
     sender.result(PATIENCE)
@@ -141,7 +138,7 @@ def test_a_source_with_gaps_is_kept_until_its_stream_has_copied_it(torch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("obstacle", ["a view", "a borrower"])
-def test_a_cuda_tensor_that_cannot_be_moved_is_shared_where_it_is(torch, obstacle):
+def test_a_cuda_tensor_is_shared_without_leaving_its_other_users_behind(torch, obstacle):
     q = cump.Queue()
     tensor = torch.zeros(6, device="cuda")
     if obstacle == "a borrower":

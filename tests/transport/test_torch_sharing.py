@@ -55,12 +55,10 @@ RIVALS = {
     ),
     "share_": lambda tensor: round_trip(cump.share_(tensor)),
     "share_memory_": lambda tensor: round_trip(tensor.share_memory_()),
-    "torch's pickler": lambda tensor: ForkingPickler.loads(ForkingPickler.dumps(tensor)),
 }
 
 
-@pytest.mark.parametrize("rival", RIVALS)
-def test_threads_that_share_one_tensor_at_once_all_get_references_to_it(rival):
+def check_that_racers_all_get_references(rival):
     gate = threading.Barrier(3)
 
     def race(share, tensor):
@@ -69,11 +67,21 @@ def test_threads_that_share_one_tensor_at_once_all_get_references_to_it(rival):
 
     for _ in range(20):
         tensor = torch.ones(MIB)
-        sharers = [RIVALS[rival], RIVALS[rival], lambda tensor: round_trip(tensor, share=True)]
+        sharers = [rival, rival, lambda tensor: round_trip(tensor, share=True)]
         racers = [in_thread(race, share, tensor) for share in sharers]
         references = [racer.result(PATIENCE) for racer in racers]
         tensor += 1
         assert [value_of(reference) for reference in references] == [2] * 3
+
+
+@pytest.mark.parametrize("rival", RIVALS)
+def test_threads_that_share_one_tensor_at_once_all_get_references_to_it(rival):
+    check_that_racers_all_get_references(RIVALS[rival])
+
+
+@in_fresh_interpreter  # The standard library keeps a socket for good once it has pickled a descriptor.
+def test_a_put_may_race_with_torchs_pickler_to_share_a_tensor():
+    check_that_racers_all_get_references(lambda tensor: ForkingPickler.loads(ForkingPickler.dumps(tensor)))
 
 
 def add_one_to_all(*tensors):
