@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+import pkgutil
 import queue
 import signal
 import sys
@@ -74,7 +75,10 @@ def interrupt(call, end_the_wait, kind, send=signal_the_waiter):
 
 
 def drain(source):
-    return [source.get_nowait() for _ in range(source.qsize())]
+    messages = []
+    while not source.empty():
+        messages.append(source.get())
+    return messages
 
 
 def two_ends(make):
@@ -287,10 +291,20 @@ def test_a_message_that_fails_by_itself_is_not_put_back_just_because_there_is_a_
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="an older Python runs handlers as any call returns")
-@pytest.mark.parametrize("module", ["cump", "cump.multiprocessing"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "cump.Queue",
+        "cump.multiprocessing.Queue",
+        pytest.param(
+            "cump.multiprocessing.SimpleQueue",
+            marks=pytest.mark.xfail(reason="its put can raise after it has sent", strict=True),
+        ),
+    ],
+)
 @in_fresh_interpreter
-def test_signals_at_arbitrary_instants_lose_and_repeat_nothing(module):
-    q, armed, sent, batches, interrupts = sys.modules[module].Queue(), False, 0, [], 0
+def test_signals_at_arbitrary_instants_lose_and_repeat_nothing(kind):
+    q, armed, sent, batches, interrupts = pkgutil.resolve_name(kind)(), False, 0, [], 0
 
     def handler(*_):
         nonlocal armed
@@ -310,7 +324,7 @@ def test_signals_at_arbitrary_instants_lose_and_repeat_nothing(module):
             if sent % 3 == 1:
                 message = q.get()
                 batches += [[message]]
-            elif sent % 3 == 0:
+            elif sent % 3 == 0 and isinstance(q, cump.Queue):
                 batch = q.get_many(3)
                 batches += [batch]
             armed = False
