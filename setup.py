@@ -10,19 +10,24 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 KEEPER = "cump-keeper"
-KEEPER_CORE = [
-    "allocator",
-    "descriptor",
-    "graph",
-    "launch",
-    "ledger",
-    "producers",
-    "protocol",
-    "queue",
-    "status",
-    "wait",
+KEEPER_SOURCES = [
+    "csrc/keeper/*.c",
+    "csrc/ledger/*.c",
+    "csrc/member/process.c",
+    "csrc/member/protocol.c",
+    "csrc/channel/producers.c",
+    "csrc/channel/queue.c",
 ]
-FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"]
+FLAGS = [
+    "-std=gnu11",
+    "-O2",
+    "-Icsrc",
+    "-D_GNU_SOURCE",
+    "-fvisibility=hidden",
+    "-pthread",
+    "-Wall",
+    "-Wextra",
+]
 
 
 def cuda_include() -> str:
@@ -51,7 +56,7 @@ class BuildWithKeeper(build_ext):
         extension.extra_compile_args += ["-isystem", numpy.get_include(), "-isystem", cuda_include()]
         super().build_extension(extension)
         objects = self.compiler.compile(
-            sorted(glob("csrc/keeper/*.c")) + [f"csrc/core/{name}.c" for name in KEEPER_CORE],
+            sorted(path for pattern in KEEPER_SOURCES for path in glob(pattern)),
             output_dir=os.path.join(self.build_temp, "keeper"),
             extra_postargs=FLAGS,
         )
@@ -71,8 +76,8 @@ if __name__ == "__main__":
         ext_modules=[
             Extension(
                 "cump._core",
-                sources=sorted(glob("csrc/core/*.c") + glob("csrc/cuda/*.c") + glob("csrc/python/*.c")),
-                depends=sorted(glob("csrc/*/*.h")),
+                sources=sorted({*glob("csrc/**/*.c", recursive=True)} - {*glob("csrc/keeper/*.c")}),
+                depends=sorted(glob("csrc/**/*.h", recursive=True)),
                 extra_compile_args=[*FLAGS],
                 extra_link_args=["-pthread"],
                 libraries=["dl"],

@@ -8,9 +8,6 @@ if _find_spec("cump._core") is None:
         "or import an installed cump from another folder."
     )
 
-from cump import _wiring
-from cump._broadcast import Broadcast, Subscription
-from cump._domain import connect
 from cump._errors import (
     DeviceError,
     DomainError,
@@ -20,14 +17,17 @@ from cump._errors import (
     ShutDown,
     WorkerDied,
 )
-from cump._event import Event
-from cump._memory import empty_cache, stats
-from cump._queue import Queue
-from cump._shared import empty, is_shared, record_stream, share_
-from cump._workers.info import worker_info
-from cump._workers.pool import Pool
-from cump._workers.process import Process
-from cump._workers.spawn import spawn
+from cump._pool.pool import Pool
+from cump._process.info import worker_info
+from cump._process.process import Process
+from cump._process.spawn import spawn
+from cump._transport import wiring
+from cump._transport.broadcast import Broadcast, Subscription
+from cump._transport.domain import connect
+from cump._transport.event import Event
+from cump._transport.memory import empty_cache, stats
+from cump._transport.queues import Queue
+from cump._transport.shared import empty, is_shared, record_stream, share_
 
 __version__ = "0.1.0"
 
@@ -56,4 +56,4 @@ __all__ = [
     "worker_info",
 ]
 
-_wiring.install()
+wiring.install()

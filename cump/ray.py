@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import cump
-from cump import _core, _domain, _handles
+from cump import _core
+from cump._transport import domain, handles
+from cump._transport.domain import Identity
 
 try:
     import ray
@@ -46,13 +48,13 @@ def _require_node(node: str | None, what: str, remedy: str) -> None:
 
 def _load_handle(node: str | None, *ticket: Any) -> _core.Handle:
     _require_node(node, "a cump queue or event", "ray.util.queue.Queue or cump.distributed.Broadcast")
-    return _handles._redeem_handle(*ticket)
+    return handles._redeem_handle(*ticket)
 
 
 def _explain_handles_on_other_nodes() -> None:
     ray.util.register_serializer(
         _core.Handle,
-        serializer=lambda handle: (_this_node(), *_handles._reduce_handle(handle)[1]),
+        serializer=lambda handle: (_this_node(), *handles._reduce_handle(handle)[1]),
         deserializer=lambda saved: _load_handle(*saved),
     )
 
@@ -60,7 +62,7 @@ def _explain_handles_on_other_nodes() -> None:
 @dataclass
 class _Metadata(TensorTransportMetadata):  # type: ignore[misc]
     node: str | None = None
-    domain: _domain.Identity = ("", 0)
+    domain: Identity = ("", 0)
     shelf: int = 0
 
 
@@ -105,12 +107,12 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             return _Metadata([])
         if obj_id not in self._entries:  # A task that Ray retries keeps its first result.
             if not _core.joined():
-                _domain._use(self.address)
+                domain._use(self.address)
             shelf = cump.Broadcast(1, overflow="drop_oldest")
             shelf.put([tensor if tensor.is_leaf else tensor.detach() for tensor in rdt_object])
             shapes = [(tensor.shape, tensor.dtype) for tensor in rdt_object]
             metadata = _Metadata(
-                shapes, rdt_object[0].device.type, _this_node(), _domain.ensure(), shelf._handle.id
+                shapes, rdt_object[0].device.type, _this_node(), domain.ensure(), shelf._handle.id
             )
             self._entries[obj_id] = _Entry(shelf, metadata, rdt_object, rdt_object.copy())
             with shelf.subscribe() as subscription:
@@ -129,7 +131,7 @@ class _Transport(TensorTransportManager):  # type: ignore[misc]
             return []
         others = "tensor_transport='nixl', 'nccl' or 'gloo', or none for Ray's object store"
         _require_node(metadata.node, "cump's tensor transport", others)
-        _domain.adopt(metadata.domain)
+        domain.adopt(metadata.domain)
         try:
             shelf = _core.redeem_handle(metadata.shelf, 0)  # No ticket: Ray may ask any number of times.
         except cump.DomainError as error:
@@ -158,10 +160,10 @@ def register() -> None:
     Call it in the process that makes the actors, before it defines them. Calling it again does nothing.
     """
     # Ray pickles the class for each actor. One that it can't import goes by value, with the address.
-    transport: Any = type("Transport", (_Transport,), {"address": _domain._address, "__module__": __name__})
+    transport: Any = type("Transport", (_Transport,), {"address": domain._address, "__module__": __name__})
     try:
         register_tensor_transport(_NAME, ["cpu", "cuda"], transport, torch.Tensor)
     except ValueError:  # It is registered: by an earlier call or, in an actor, by Ray.
         return
     _explain_handles_on_other_nodes()
-    transport.address = _domain.ensure()[0]
+    transport.address = domain.ensure()[0]

@@ -10,18 +10,18 @@
 #include <poll.h>
 #include <sys/types.h>
 
-#include "../core/graph.h"
-#include "../core/protocol.h"
+#include "ledger/graph.h"
+#include "member/protocol.h"
 
 /* A connection, a member, or both. */
 struct cump_client {
-    int socket;      /* -1 for an escort, and once closed */
+    int socket;      /* -1 for a stand-in, and once closed */
     int pidfd;       /* -1 unless its process is watched through one */
     pid_t pid;       /* the process whose end is this member's; 0 if the socket's closing is */
     pid_t sender;    /* who last said that it has the socket */
     cump_ref member; /* 0 until it joins */
-    cump_ref parent; /* of an escort with no pid yet: the member that it ends with */
-    int64_t since;   /* ns; when it connected or, once it has, hung up. 0 for an escort */
+    cump_ref parent; /* of a stand-in with no pid yet: the member that it ends with */
+    int64_t since;   /* ns; when it connected or, once it has, hung up. 0 for a stand-in */
     bool is_observer;
     bool has_request; /* in this round */
     bool has_ended;   /* and waits to be reaped */
@@ -43,7 +43,7 @@ void cump_client_check(struct cump_client *client, bool pidfd_fired);
 bool cump_clients_reap(void); /* false if some must wait for the lock */
 
 /* segments.c */
-int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t pool, cump_id *segment);
+int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t size_class, cump_id *segment);
 int cump_segments_find(cump_id segment); /* a borrowed descriptor */
 int cump_segments_retire(int64_t idle_for);
 

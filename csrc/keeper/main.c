@@ -10,7 +10,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "../core/launch.h"
+#include "member/process.h"
 
 #define TICK (250 * CUMP_MS)
 #define HURRIED_TICK (20 * CUMP_MS)

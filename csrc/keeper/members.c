@@ -9,12 +9,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "../core/launch.h"
+#include "member/process.h"
 
 #define LOCK_PATIENCE (10 * CUMP_MS)
 #define TIME_TO_JOIN (5 * CUMP_SECOND)
-#define TIME_TO_EXEC (100 * CUMP_MS) /* for the old program's kernels to stop, after its socket has closed \
-                                      */
+#define TIME_TO_EXEC                                                                      \
+    (100 * CUMP_MS) /* for the old program's kernels to stop, after its socket has closed \
+                     */
 
 /* Linux 6.15 reports a reaped process's status through its pidfd; older headers lack the definitions. */
 struct exit_report {
@@ -57,13 +58,13 @@ int cump_client_enrol(struct cump_client *client)
         return status;
     memset(cump_ledger->ready_words[index], 0, sizeof cump_ledger->ready_words[index]);
     CUMP_STORE(member->pid, 0);
-    CUMP_STORE(member->fate, CUMP_FATE_OPEN);
+    CUMP_STORE(member->end, CUMP_END_OPEN);
     CUMP_STORE(member->is_worker, false);
     CUMP_STORE(member->has_janitor, false);
     CUMP_STORE(member->swept_epoch, 0);
     CUMP_STORE(member->fencing_bytes, 0);
     CUMP_STORE(member->role, 0);
-    CUMP_STORE(member->bell.sleepers, 0);
+    CUMP_STORE(member->condition.sleepers, 0);
     CUMP_ADD(member->object.record.generation, 1);
     CUMP_STORE(cump_ledger->members_used, CUMP_MAX(cump_ledger->members_used, index + 1));
     client->member = cump_ref_make(CUMP_MEMBER, index);
@@ -112,7 +113,7 @@ int cump_client_resume(struct cump_client *client, cump_ref member, pid_t pid)
 
 static void end_by_exec(struct cump_client *client)
 {
-    CUMP_STORE(CUMP_MEMBER_AT(client->member)->fate, CUMP_FATE_CLEAN);
+    CUMP_STORE(CUMP_MEMBER_AT(client->member)->end, CUMP_END_CLEAN);
     client->has_ended = true;
 }
 
@@ -164,25 +165,25 @@ static bool read_wait_status(const struct cump_client *client, int *wait_status)
     return true;
 }
 
-/* A process may be two members, itself and its escort, and what either was told holds for both. A process
+/* A process may be two members, itself and its stand-in, and what either was told holds for both. A process
  * that cump did not start has failed only if a signal ended it, and SIGTERM is taken for terminate(). */
-static enum cump_fate judge(const struct cump_client *client)
+static enum cump_end judge(const struct cump_client *client)
 {
-    enum cump_fate announced = CUMP_FATE_OPEN;
+    enum cump_end announced = CUMP_END_OPEN;
     bool is_worker = false;
     for (size_t i = 0; i < cump_client_count; i++) {
         if (cump_clients[i].pid != client->pid)
             continue;
         struct cump_member *member = CUMP_MEMBER_AT(cump_clients[i].member);
-        announced = CUMP_MAX(announced, CUMP_LOAD(member->fate));
+        announced = CUMP_MAX(announced, CUMP_LOAD(member->end));
         is_worker |= CUMP_LOAD(member->is_worker) != 0;
     }
-    if (announced != CUMP_FATE_OPEN)
+    if (announced != CUMP_END_OPEN)
         return announced;
     int status = 0;
     if (!read_wait_status(client, &status) || (is_worker && status != 0))
-        return CUMP_FATE_FAILED;
-    return WIFSIGNALED(status) && WTERMSIG(status) != SIGTERM ? CUMP_FATE_FAILED : CUMP_FATE_CLEAN;
+        return CUMP_END_FAILED;
+    return WIFSIGNALED(status) && WTERMSIG(status) != SIGTERM ? CUMP_END_FAILED : CUMP_END_CLEAN;
 }
 
 void cump_client_check(struct cump_client *client, bool pidfd_fired)
@@ -201,10 +202,10 @@ void cump_client_check(struct cump_client *client, bool pidfd_fired)
     bool must_ask = client->pidfd < 0 && client->socket < 0;
     if (!pidfd_fired && !(must_ask && cump_process_has_ended(client->pid)))
         return;
-    enum cump_fate fate = judge(client);
+    enum cump_end end = judge(client);
     for (size_t i = 0; i < cump_client_count; i++)
         if (cump_clients[i].pid == client->pid)
-            CUMP_STORE(CUMP_MEMBER_AT(cump_clients[i].member)->fate, fate);
+            CUMP_STORE(CUMP_MEMBER_AT(cump_clients[i].member)->end, end);
     client->has_ended = true;
 }
 
@@ -245,7 +246,7 @@ bool cump_clients_reap(void)
         if (client->pidfd >= 0)
             close(client->pidfd);
         *client = cump_clients[--cump_client_count];
-        i = 0; /* its escorts may have ended with it */
+        i = 0; /* its stand-ins may have ended with it */
     }
     return true;
 }

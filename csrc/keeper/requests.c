@@ -45,34 +45,34 @@ static int join(struct cump_client *client, struct cump_packet *packet)
     return CUMP_OK;
 }
 
-static int add_escort(const struct cump_client *client, struct cump_packet *packet)
+static int add_stand_in(const struct cump_client *client, struct cump_packet *packet)
 {
-    struct cump_client *escort = cump_client_add(-1);
-    if (!escort)
+    struct cump_client *stand_in = cump_client_add(-1);
+    if (!stand_in)
         return CUMP_FAIL(CUMP_LIMIT, "the keeper has reached its limit of connections");
-    int status = cump_client_enrol(escort);
-    escort->has_ended = status < 0;
+    int status = cump_client_enrol(stand_in);
+    stand_in->has_ended = status < 0;
     if (status < 0)
         return status;
-    escort->parent = client->member;
-    CUMP_STORE(CUMP_MEMBER_AT(escort->member)->role, packet->values[0]);
-    packet->values[0] = cump_record_id(escort->member);
+    stand_in->parent = client->member;
+    CUMP_STORE(CUMP_MEMBER_AT(stand_in->member)->role, packet->values[0]);
+    packet->values[0] = cump_record_id(stand_in->member);
     return CUMP_OK;
 }
 
-static int bind_escort(const struct cump_client *client, const struct cump_packet *packet)
+static int bind_stand_in(const struct cump_client *client, const struct cump_packet *packet)
 {
     for (size_t i = 0; i < cump_client_count; i++) {
-        struct cump_client *escort = &cump_clients[i];
-        if (escort->parent != client->member || cump_record_id(escort->member) != packet->values[0])
+        struct cump_client *stand_in = &cump_clients[i];
+        if (stand_in->parent != client->member || cump_record_id(stand_in->member) != packet->values[0])
             continue;
-        CUMP_STORE(CUMP_MEMBER_AT(escort->member)->is_worker, packet->values[2] != 0);
+        CUMP_STORE(CUMP_MEMBER_AT(stand_in->member)->is_worker, packet->values[2] != 0);
         if (is_pid(packet->values[1]))
-            return cump_client_watch(escort, (pid_t)packet->values[1]);
-        escort->has_ended = true;
+            return cump_client_watch(stand_in, (pid_t)packet->values[1]);
+        stand_in->has_ended = true;
         return CUMP_OK;
     }
-    return CUMP_FAIL(CUMP_GONE, "the keeper has no such escort");
+    return CUMP_FAIL(CUMP_GONE, "the keeper has no such stand-in");
 }
 
 static int trim(struct cump_packet *packet)
@@ -92,10 +92,10 @@ static int answer(struct cump_client *client, struct cump_packet *packet, int *f
         if (client->pid != 0 || !is_pid(values[0]))
             break;
         return cump_client_watch(client, (pid_t)values[0]);
-    case CUMP_ADD_ESCORT:
-        return add_escort(client, packet);
-    case CUMP_BIND_ESCORT:
-        return bind_escort(client, packet);
+    case CUMP_ADD_STAND_IN:
+        return add_stand_in(client, packet);
+    case CUMP_BIND_STAND_IN:
+        return bind_stand_in(client, packet);
     case CUMP_ADD_SEGMENT:
         status = cump_segments_add(*fd, values[0], values[1], values[2], &packet->values[0]);
         if (status == CUMP_OK)

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "../core/allocator.h"
+#include "ledger/allocator.h"
 
 #define RETIRE_BATCH 64U
 #define TIME_TO_INSTALL (3 * CUMP_SECOND)
@@ -16,9 +16,9 @@ static bool is_in_use(uint32_t index)
     return cump_ledger->segments[index].generation % 2 == 1;
 }
 
-int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t pool, cump_id *segment)
+int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t size_class, cump_id *segment)
 {
-    if (fd < 0 || size == 0 || size > 2 * CUMP_MAX_BLOCK_BYTES || pool > CUMP_POOL_FOREIGN ||
+    if (fd < 0 || size == 0 || size > 2 * CUMP_MAX_BLOCK_BYTES || size_class > CUMP_CLASS_FOREIGN ||
         arena >= CUMP_LOAD(cump_ledger->arena_count))
         return CUMP_FAIL(CUMP_INVALID, "the keeper was sent a malformed segment");
     uint32_t index = 0;
@@ -29,7 +29,7 @@ int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t pool, cump
 
     struct cump_segment *record = &cump_ledger->segments[index];
     record->arena = (uint32_t)arena;
-    record->pool = (uint32_t)pool;
+    record->size_class = (uint32_t)size_class;
     record->size = size;
     record->idle_since = cump_now();
     descriptors[index] = fd;
@@ -54,14 +54,14 @@ static bool is_due(uint32_t index, int64_t idle_for, int64_t now)
         return false;
     if (!segment->first_block)
         return now - segment->idle_since >= TIME_TO_INSTALL;
-    return segment->pool == CUMP_POOL_FOREIGN || now - segment->idle_since >= idle_for;
+    return segment->size_class == CUMP_CLASS_FOREIGN || now - segment->idle_since >= idle_for;
 }
 
 static void let_go(uint32_t index)
 {
     const struct cump_segment *segment = &cump_ledger->segments[index];
     /* This frees the pages even where a stopped or forked process still maps them. */
-    if (segment->arena == CUMP_HOST_ARENA && segment->pool != CUMP_POOL_FOREIGN)
+    if (segment->arena == CUMP_HOST_ARENA && segment->size_class != CUMP_CLASS_FOREIGN)
         fallocate(descriptors[index], FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)segment->size);
     close(descriptors[index]);
 }
@@ -71,7 +71,7 @@ static void tell_members(void)
     CUMP_ADD(cump_ledger->retire_epoch, 1);
     for (size_t i = 0; i < cump_client_count; i++)
         if (cump_clients[i].member)
-            cump_bell_ring(&CUMP_MEMBER_AT(cump_clients[i].member)->bell);
+            cump_condition_notify(&CUMP_MEMBER_AT(cump_clients[i].member)->condition);
 }
 
 int cump_segments_retire(int64_t idle_for)

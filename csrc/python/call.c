@@ -48,18 +48,18 @@ int cump_call_begin(struct cump_call *call)
 }
 
 /* Freeing an object can run any code, cump's included, and the caller has yet to read its explanation. */
-static void drop_cookie(void *cookie)
+static void drop_keepalive(void *keepalive)
 {
     char detail[CUMP_DETAIL_BYTES];
     cump_status_save(detail);
-    Py_DECREF((PyObject *)cookie);
+    Py_DECREF((PyObject *)keepalive);
     cump_status_explain("%s", detail);
 }
 
 void cump_call_end(struct cump_call *call)
 {
     PyEval_RestoreThread(call->thread);
-    cump_release_take_cookies(drop_cookie);
+    cump_release_take_keepalives(drop_keepalive);
 }
 
 static PyObject *type_for(struct cump_state *state, int status)

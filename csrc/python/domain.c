@@ -1,9 +1,9 @@
 /* The module's functions on the domain as a whole. */
 #include "module.h"
 
-#include "../core/handle.h"
-#include "../core/report.h"
-#include "../core/supply.h"
+#include "channel/handle.h"
+#include "channel/report.h"
+#include "memory/supply.h"
 
 /* join(address, keeper_program or None, anchor, nonce, is_observer) */
 static PyObject *join(PyObject *module, PyObject *args)
@@ -97,12 +97,12 @@ static PyObject *ask_keeper(PyObject *module, struct cump_packet packet)
                       : PyLong_FromUnsignedLongLong(packet.values[0]);
 }
 
-static PyObject *new_escort(PyObject *module, PyObject *argument)
+static PyObject *new_stand_in(PyObject *module, PyObject *argument)
 {
     uint64_t role = PyLong_AsUnsignedLongLong(argument);
     return PyErr_Occurred()
                ? NULL
-               : ask_keeper(module, (struct cump_packet){.code = CUMP_ADD_ESCORT, .values = {role}});
+               : ask_keeper(module, (struct cump_packet){.code = CUMP_ADD_STAND_IN, .values = {role}});
 }
 
 /* give_to_fork(role, *handles): says what the child of this thread's next fork is started with. */
@@ -119,16 +119,16 @@ static PyObject *give_to_fork(PyObject *module, PyObject *const *args, Py_ssize_
     Py_RETURN_NONE;
 }
 
-/* bind_escort(escort, pid, is_worker) */
-static PyObject *bind_escort(PyObject *module, PyObject *args)
+/* bind_stand_in(stand-in, pid, is_worker) */
+static PyObject *bind_stand_in(PyObject *module, PyObject *args)
 {
-    unsigned long long escort = 0;
+    unsigned long long stand_in = 0;
     unsigned pid = 0;
     int is_worker = 0;
-    if (!PyArg_ParseTuple(args, "KIp", &escort, &pid, &is_worker))
+    if (!PyArg_ParseTuple(args, "KIp", &stand_in, &pid, &is_worker))
         return NULL;
     return ask_keeper(module,
-                      (struct cump_packet){.code = CUMP_BIND_ESCORT, .values = {escort, pid, is_worker}});
+                      (struct cump_packet){.code = CUMP_BIND_STAND_IN, .values = {stand_in, pid, is_worker}});
 }
 
 /* announce(pid, has_failed) */
@@ -140,14 +140,14 @@ static PyObject *announce(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "ip", &pid, &has_failed))
         return NULL;
     if (CUMP_LOAD(cump_self) && pid > 0)
-        cump_member_announce(pid, has_failed ? CUMP_FATE_FAILED : CUMP_FATE_CLEAN);
+        cump_member_announce(pid, has_failed ? CUMP_END_FAILED : CUMP_END_CLEAN);
     Py_RETURN_NONE;
 }
 
 static int finish_sending(struct cump_wait *wait)
 {
     int status = cump_release_await_flights(wait);
-    return status < 0 ? status : cump_loans_bequeath(wait);
+    return status < 0 ? status : cump_loans_save(wait);
 }
 
 /* Makes everything that this process has put independent of it, and later puts too. */
@@ -180,7 +180,7 @@ static PyObject *sweep(PyObject *module, PyObject *unused)
     (void)unused;
     struct cump_call call = CUMP_CALL_FOREVER;
     cump_call_detach(&call);
-    bool goes_on = cump_release_await_cookies();
+    bool goes_on = cump_release_await_keepalives();
     cump_call_end(&call);
     return PyBool_FromLong(goes_on);
 }
@@ -294,9 +294,9 @@ PyMethodDef cump_domain_functions[] = {
     {"new_queue", new_queue, METH_VARARGS, NULL},
     {"new_flag", new_flag, METH_NOARGS, NULL},
     {"redeem_handle", redeem_handle, METH_VARARGS, NULL},
-    {"new_escort", new_escort, METH_O, NULL},
+    {"new_stand_in", new_stand_in, METH_O, NULL},
     {"give_to_fork", CUMP_FAST(give_to_fork), NULL},
-    {"bind_escort", bind_escort, METH_VARARGS, NULL},
+    {"bind_stand_in", bind_stand_in, METH_VARARGS, NULL},
     {"announce", announce, METH_VARARGS, NULL},
     {"finish", finish, METH_NOARGS, NULL},
     {"flush", flush, METH_NOARGS, NULL},

@@ -7,8 +7,8 @@
  */
 #include "module.h"
 
-#include "../core/allocator.h"
 #include "dlpack.h"
+#include "ledger/allocator.h"
 #include "wire.h"
 
 enum { TIMEOUT, DEVICE, REPORTS_DEATHS, LANE, DESK, ARGUMENTS };
@@ -37,7 +37,7 @@ static int place(struct arrival *arrival, const struct cump_part *part, struct p
                  struct cump_wait *wait)
 {
     bool is_reference = part->flags & CUMP_PART_REFERENCE;
-    uint32_t slot = part->slot + (is_reference ? arrival->head->cargo_count : 0);
+    uint32_t slot = part->slot + (is_reference ? arrival->head->payload_count : 0);
     struct cump_lease **lease = &arrival->receipt.slots[slot];
     *placed = (struct placed){.part = part, .lease = *lease, .home = &cump_host_memory};
     if (part->kind == CUMP_PART_HANDLE)

@@ -2,7 +2,7 @@
 
 #include <structmember.h>
 
-#include "../core/handle.h"
+#include "channel/handle.h"
 
 static struct cump_lease *lease_of(PyObject *self)
 {
@@ -36,10 +36,10 @@ PyObject *cump_py_lease_id(PyObject *self, void *closure)
     return PyLong_FromUnsignedLongLong(lease_of(self) ? lease_of(self)->object : 0);
 }
 
-PyObject *cump_py_issue_ticket(PyObject *self, PyObject *escort)
+PyObject *cump_py_issue_ticket(PyObject *self, PyObject *stand_in)
 {
     struct cump_call call = CUMP_CALL_FOREVER;
-    cump_id escort_id = PyLong_AsUnsignedLongLong(escort);
+    cump_id stand_in_id = PyLong_AsUnsignedLongLong(stand_in);
     cump_id ticket = 0;
     int status;
     if (PyErr_Occurred())
@@ -47,7 +47,7 @@ PyObject *cump_py_issue_ticket(PyObject *self, PyObject *escort)
     if (!lease_of(self) || !lease_of(self)->object || lease_of(self)->state != CUMP_LEASE_IN_USE)
         return PyErr_Format(cump_state_of(self)->DeviceError,
                             "this memory cannot be shared between processes");
-    CUMP_RUN(&call, status, cump_handle_issue_ticket(lease_of(self), escort_id, &ticket, &call.wait));
+    CUMP_RUN(&call, status, cump_handle_issue_ticket(lease_of(self), stand_in_id, &ticket, &call.wait));
     return status < 0 ? cump_raise(cump_state_of(self), status, NULL) : PyLong_FromUnsignedLongLong(ticket);
 }
 

@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-#include "../core/launch.h"
+#include "member/process.h"
 
 /* A NULL-terminated array that borrows from a list of bytes. */
 static char **to_strings(PyObject *list)

@@ -1,7 +1,7 @@
 #define CUMP_IMPORTS_NUMPY
 #include "module.h"
 
-#include "../core/handle.h"
+#include "channel/handle.h"
 #include "storage.h"
 #include "wire.h"
 

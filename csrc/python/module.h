@@ -12,7 +12,7 @@
 #endif
 #include <numpy/arrayobject.h>
 
-#include "../cuda/gpu.h"
+#include "memory/cuda/gpu.h"
 
 /* The Python objects that C needs, each set by name through configure(). */
 #define CUMP_HOOKS(X)   \
@@ -98,7 +98,7 @@ PyObject *cump_py_raise_again(PyObject *error);
 /* A converter for PyArg_ParseTuple. */
 int cump_py_to_address(PyObject *object, void *address);
 
-/* To be called before a cookie is given to the core, so that it comes back while the process idles. */
+/* To be called before a keepalive is given to the core, so that it comes back while the process idles. */
 int cump_need_sweeper(struct cump_state *state);
 
 /* handle.c: a queue or a flag. */
@@ -112,7 +112,7 @@ extern PyType_Spec cump_handle_spec;
 PyObject *cump_py_handle_new(struct cump_state *state, struct cump_lease *lease); /* takes the lease */
 void cump_py_handle_dealloc(PyObject *self);
 PyObject *cump_py_lease_id(PyObject *self, void *closure);
-PyObject *cump_py_issue_ticket(PyObject *self, PyObject *escort);
+PyObject *cump_py_issue_ticket(PyObject *self, PyObject *stand_in);
 int cump_py_desk(struct cump_state *state, PyObject *object, struct cump_lease **desk);
 
 /* span.c: a run of bytes. In a message, one with a lease goes by reference and one without is copied. */

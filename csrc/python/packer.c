@@ -2,8 +2,8 @@
 
 #include <structmember.h>
 
-#include "../core/allocator.h"
 #include "dlpack.h"
+#include "ledger/allocator.h"
 #include "storage.h"
 
 /* An array or span, as its framework describes it. */
@@ -75,13 +75,13 @@ static struct cump_part *add_part(struct cump_packer *packer, const struct sourc
     return part;
 }
 
-static int add_copy(struct cump_packer *packer, const struct source *source, uint64_t bytes, uint32_t cargo,
+static int add_copy(struct cump_packer *packer, const struct source *source, uint64_t bytes, uint32_t payload,
                     uint64_t offset)
 {
     struct cump_copy *copy = cump_vector_extend(&packer->copies, sizeof *copy);
     if (!copy)
         return -1;
-    *copy = (struct cump_copy){source->memory, source->stream, source->start, bytes, cargo, offset};
+    *copy = (struct cump_copy){source->memory, source->stream, source->start, bytes, payload, offset};
     packer->has_torch_source |= source->kind == CUMP_PART_TORCH && source->memory == &cump_host_memory;
     packer->has_gpu_source |= source->memory != &cump_host_memory;
     return 0;
@@ -89,8 +89,8 @@ static int add_copy(struct cump_packer *packer, const struct source *source, uin
 
 /* Where a tensor waits for its reader. One that changes GPU waits on the host, so that neither side needs
  * a context on the other's. */
-static struct cump_memory *choose_berth(struct cump_packer *packer, const struct source *source,
-                                        struct cump_memory *home)
+static struct cump_memory *choose_transit(struct cump_packer *packer, const struct source *source,
+                                          struct cump_memory *home)
 {
     bool changes_gpu = source->memory != &cump_host_memory && source->memory != home;
     bool is_direct = cump_gpu_is_direct(home);
@@ -130,23 +130,24 @@ static int add_snapshot(struct cump_packer *packer, const struct source *source)
 {
     struct cump_memory *home =
         packer->target && source->flags & CUMP_PART_MOVABLE ? packer->target : source->memory;
-    struct cump_memory *berth = choose_berth(packer, source, home);
-    struct cump_part *part = berth ? add_part(packer, source, home) : NULL;
+    struct cump_memory *transit = choose_transit(packer, source, home);
+    struct cump_part *part = transit ? add_part(packer, source, home) : NULL;
     int joined = part ? join_twin(packer, source, part) : -1;
     if (joined != 0)
         return joined;
 
     uint32_t slot = 0;
-    while (slot < packer->head.cargo_count && packer->cargo[slot].memory != berth)
+    while (slot < packer->head.payload_count && packer->payload[slot].memory != transit)
         slot++;
-    if (slot == CUMP_MAX_CARGO)
-        return fail(packer, CUMP_FAIL(CUMP_LIMIT, "one message can use at most %u GPUs", CUMP_MAX_CARGO - 1));
-    if (slot == packer->head.cargo_count)
-        packer->cargo[packer->head.cargo_count++] = (struct cump_cargo){.memory = berth};
-    struct cump_cargo *cargo = &packer->cargo[slot];
+    if (slot == CUMP_MAX_PAYLOADS)
+        return fail(packer,
+                    CUMP_FAIL(CUMP_LIMIT, "one message can use at most %u GPUs", CUMP_MAX_PAYLOADS - 1));
+    if (slot == packer->head.payload_count)
+        packer->payload[packer->head.payload_count++] = (struct cump_payload){.memory = transit};
+    struct cump_payload *payload = &packer->payload[slot];
     part->slot = slot;
-    part->offset = cump_align(cargo->bytes, slot == 0 ? CUMP_HOST_ALIGNMENT : CUMP_ALIGNMENT);
-    cargo->bytes = part->offset + CUMP_MAX(source->bytes, 1); /* an empty tensor still needs an address */
+    part->offset = cump_align(payload->bytes, slot == 0 ? CUMP_HOST_ALIGNMENT : CUMP_ALIGNMENT);
+    payload->bytes = part->offset + CUMP_MAX(source->bytes, 1); /* an empty tensor still needs an address */
     packer->bytes += source->bytes;
     return source->bytes > 0 && add_copy(packer, source, source->bytes, slot, part->offset) < 0 ? -1 : 1;
 }
@@ -497,7 +498,7 @@ struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *
     packer->vectorcall = persistent_id;
     packer->call = call;
     packer->share = Py_NewRef(share);
-    packer->cargo[packer->head.cargo_count++].memory = &cump_host_memory;
+    packer->payload[packer->head.payload_count++].memory = &cump_host_memory;
     packer->keep = PyList_New(0);
     if (!packer->keep)
         Py_CLEAR(packer);

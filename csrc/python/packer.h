@@ -6,7 +6,7 @@
 #include "module.h"
 #include "wire.h"
 
-#define CUMP_MAX_CARGO (CUMP_MAX_STREAMS + 1)
+#define CUMP_MAX_PAYLOADS (CUMP_MAX_STREAMS + 1)
 
 struct cump_vector {
     char *data;
@@ -35,7 +35,7 @@ struct cump_packer {
     struct cump_head head;
     struct cump_vector parts, copies, attachments;
     struct cump_vector watched; /* the guards in `keep` that cannot keep their memory */
-    struct cump_cargo cargo[CUMP_MAX_CARGO];
+    struct cump_payload payload[CUMP_MAX_PAYLOADS];
     uint64_t bytes, gpus;
     bool has_loan, has_gpu_source, has_torch_source;
 };

@@ -48,8 +48,8 @@ static int lay_out_head(struct cump_packer *packer, PyObject *pieces)
     uint64_t head_size = cump_head_size(&packer->head);
     struct cump_copy *copies = (struct cump_copy *)packer->copies.data;
     for (size_t i = 0; i < packer->copies.used / sizeof *copies; i++)
-        copies[i].offset += copies[i].cargo == 0 ? head_size : 0;
-    packer->cargo[0].bytes += head_size;
+        copies[i].offset += copies[i].payload == 0 ? head_size : 0;
+    packer->payload[0].bytes += head_size;
     packer->bytes += packer->head.pickle_bytes;
 
     uint64_t offset = 0;
@@ -76,61 +76,61 @@ static int check_sources(const struct cump_packer *packer)
     return CUMP_OK;
 }
 
-static int fill(struct cump_packer *packer, struct cump_parcel *parcel)
+static int fill(struct cump_packer *packer, struct cump_outgoing *outgoing)
 {
     struct cump_wait *wait = &packer->call->wait;
     int status = check_sources(packer);
     if (status == CUMP_OK)
-        status = cump_transfer(parcel, (struct cump_copy *)packer->copies.data,
+        status = cump_transfer(outgoing, (struct cump_copy *)packer->copies.data,
                                packer->copies.used / sizeof(struct cump_copy), wait);
     if (status == CUMP_OK)
         status = check_sources(packer);
     /* The last moment at which a signal's handler can still call the message off. */
-    bool took_long = wait->has_waited || packer->cargo[0].bytes >= LONG_COPY;
+    bool took_long = wait->has_waited || packer->payload[0].bytes >= LONG_COPY;
     return status == CUMP_OK && took_long && cump_wait_is_interrupted(wait) ? CUMP_INTERRUPTED : status;
 }
 
-/* `cookie` is cleared if the core has taken it. */
-static int deliver(struct cump_packer *packer, struct cump_parcel *parcel, PyObject **cookie,
+/* `keepalive` is cleared if the core has taken it. */
+static int deliver(struct cump_packer *packer, struct cump_outgoing *outgoing, PyObject **keepalive,
                    bool must_finish)
 {
     struct cump_wait *wait = &packer->call->wait;
-    int status = cump_send_reserve(parcel, wait);
+    int status = cump_send_reserve(outgoing, wait);
     if (status < 0)
         return status;
-    parcel->flight->cookie = *cookie;
-    *cookie = NULL;
-    status = fill(packer, parcel);
+    outgoing->flight->keepalive = *keepalive;
+    *keepalive = NULL;
+    status = fill(packer, outgoing);
     if (status < 0) {
-        cump_send_abandon(parcel);
+        cump_send_abandon(outgoing);
         return status;
     }
-    status = cump_send_publish(parcel, wait);
+    status = cump_send_publish(outgoing, wait);
     if (status == CUMP_OK && must_finish && cump_release_await_flights(wait) == CUMP_OK)
-        cump_loans_bequeath(wait);
+        cump_loans_save(wait);
     return status;
 }
 
-static int send_packed(struct cump_packer *packer, struct cump_parcel parcel)
+static int send_packed(struct cump_packer *packer, struct cump_outgoing outgoing)
 {
     struct cump_state *state = cump_state_of(packer);
     if (packer->has_gpu_source && cump_need_sweeper(state) < 0)
         return CUMP_INTERRUPTED;
-    parcel.cargo = packer->cargo;
-    parcel.cargo_count = packer->head.cargo_count;
-    parcel.attachments = (struct cump_lease **)packer->attachments.data;
-    parcel.attachment_count = (uint32_t)(packer->attachments.used / sizeof(struct cump_lease *));
-    parcel.bytes = packer->bytes;
-    parcel.gpus = packer->gpus;
-    parcel.may_use_team = packer->has_torch_source;
-    parcel.has_loan = packer->has_loan;
+    outgoing.payload = packer->payload;
+    outgoing.payload_count = packer->head.payload_count;
+    outgoing.attachments = (struct cump_lease **)packer->attachments.data;
+    outgoing.attachment_count = (uint32_t)(packer->attachments.used / sizeof(struct cump_lease *));
+    outgoing.bytes = packer->bytes;
+    outgoing.gpus = packer->gpus;
+    outgoing.may_use_team = packer->has_torch_source;
+    outgoing.has_loan = packer->has_loan;
 
     /* A source on a GPU is read later, so it is kept from its allocator until then. */
-    PyObject *cookie = packer->has_gpu_source ? Py_NewRef(packer->keep) : NULL;
-    bool must_finish = state->is_finishing && cookie;
+    PyObject *keepalive = packer->has_gpu_source ? Py_NewRef(packer->keep) : NULL;
+    bool must_finish = state->is_finishing && keepalive;
     int status;
-    CUMP_RUN(packer->call, status, deliver(packer, &parcel, &cookie, must_finish));
-    Py_XDECREF(cookie);
+    CUMP_RUN(packer->call, status, deliver(packer, &outgoing, &keepalive, must_finish));
+    Py_XDECREF(keepalive);
 
     for (Py_ssize_t i = 0; status == CUMP_OK && packer->on_sent && i < PyList_GET_SIZE(packer->on_sent);
          i++) {
@@ -153,7 +153,7 @@ static int aim(struct cump_packer *packer, PyObject *device)
 
 /* Returns a status; CUMP_INTERRUPTED stands for any exception that is set already. */
 static int pack_and_send(struct cump_packer *packer, PyObject *const *args, PyObject *pickler,
-                         const struct cump_parcel *address)
+                         const struct cump_outgoing *address)
 {
     int status = aim(packer, args[DEVICE]);
     if (status < 0)
@@ -194,7 +194,7 @@ static bool asks_for_repacking(int status)
 PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
     struct cump_state *state = cump_state_of(self);
-    struct cump_parcel address = {.queue = ((struct cump_py_handle *)self)->lease};
+    struct cump_outgoing address = {.queue = ((struct cump_py_handle *)self)->lease};
     struct cump_call call;
     if (count != PICKLER && count != LANE && count != ARGUMENTS)
         return PyErr_Format(PyExc_TypeError, "put takes %d or %d arguments", PICKLER, ARGUMENTS);
@@ -212,7 +212,7 @@ PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count)
     /* A GPU that turns out not to export memory is marked so, and the message is packed for the host. One
      * whose source has moved is packed again too. */
     int status = CUMP_UNSUPPORTED;
-    for (uint32_t attempt = 0; attempt < CUMP_MAX_CARGO && asks_for_repacking(status); attempt++) {
+    for (uint32_t attempt = 0; attempt < CUMP_MAX_PAYLOADS && asks_for_repacking(status); attempt++) {
         struct cump_packer *packer = cump_packer_new(state, &call, args[SHARE]);
         if (!packer)
             return NULL;

@@ -2,9 +2,9 @@
 
 #include <structmember.h>
 
-#include "../core/handle.h"
-#include "../core/supply.h"
+#include "channel/handle.h"
 #include "dlpack.h"
+#include "memory/supply.h"
 #include "wire.h"
 
 static struct cump_py_span *span_of(PyObject *self)

@@ -13,7 +13,7 @@
 #define CUMP_STAGED (-2) /* as put's device: GPU tensors wait in host memory, for a reader of either kind */
 
 struct cump_head {
-    uint32_t part_count, cargo_count;
+    uint32_t part_count, payload_count;
     uint64_t part_bytes;
     uint64_t pickle_bytes; /* 0: the message is its one part */
 };

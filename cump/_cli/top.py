@@ -10,9 +10,9 @@ import time
 from typing import Any
 
 import cump
-from cump import _domain
 from cump._cli import domains
 from cump._cli.common import CommandError, positive, size, table
+from cump._transport.domain import address_of, observe
 
 _Stats = dict[str, Any]
 
@@ -34,7 +34,7 @@ def _is_of_the_job(pid: int) -> bool:
 def _sample(domain: domains.Domain) -> _Stats | None:
     """The domain's figures, or None if it has ended."""
     try:
-        _domain.observe(domain.address)
+        observe(domain.address)
         stats = cump.stats()
     except cump.DomainError:
         if domain.is_running():
@@ -105,7 +105,7 @@ def _find(target: str, running: list[domains.Domain]) -> domains.Domain:
         # An unnamed domain's address begins with the pid of its tree's root, which may not be a member.
         if pid in (domain.keeper_pid, *domain.members) or domain.address.startswith(f"{pid}-"):
             return domain
-    with_name = _domain.address_of(target)
+    with_name = address_of(target)
     for domain in running:
         if domain.address in (target, with_name):
             return domain

@@ -13,7 +13,7 @@ import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import cump
-from cump import _devices
+from cump._transport import devices
 from cump.distributed._node import Node, Subscription
 from cump.distributed._sealing import seal
 
@@ -54,7 +54,7 @@ class Broadcast(cump.Broadcast):
         self._node: Node = member.node
         self._src, self._rank = member.src, member.rank
         self._share = False
-        self._place = None if device is None else _devices.Place.of(device)
+        self._place = None if device is None else devices.Place.of(device)
         self._attach(self._node.channel._handle)
 
     def _require_src(self, action: str) -> None:

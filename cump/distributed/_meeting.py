@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed
 
 import cump
-from cump import _devices, _domain, _frameworks
+from cump._transport import devices, domain, frameworks
+from cump._transport.domain import Identity
 from cump.distributed._link import SOURCE, Link, Pace
 from cump.distributed._member import Member, Roll, is_open
 from cump.distributed._node import Node
@@ -26,7 +27,7 @@ _T = TypeVar("_T")
 class _Card(NamedTuple):
     """How a rank introduces itself."""
 
-    domain: _domain.Identity
+    domain: Identity
     pid: int
     has_nccl: bool
     terms: dict[str, Any]
@@ -82,14 +83,14 @@ def _introduce(src: int, ranks: list[int], options: dict[str, Any], name: str | 
     if not isinstance(nccl, bool):
         raise TypeError(f"nccl must be True or False, not {nccl!r}")
     if name is not None:
-        _domain.digest_of(name)
+        domain.digest_of(name)
         if is_open(name):  # The relays of both would carry each message.
             raise ValueError(f"the name {name!r} is taken by a broadcast that is still open; give another")
     cump.Broadcast(**options).close()  # Refuses bad options.
     device = options["device"]
-    kind = None if device is None else _devices.name(_devices.parse(device)).partition(":")[0]
+    kind = None if device is None else devices.name(devices.parse(device)).partition(":")[0]
     terms = options | {"src": operator.index(src), "device": kind, "name": name, "nccl": nccl}
-    return _Card(_domain.ensure(), os.getpid(), _dist.is_nccl_available(), terms)
+    return _Card(domain.ensure(), os.getpid(), _dist.is_nccl_available(), terms)
 
 
 def _check_agreement(cards: dict[int, _Card]) -> None:
@@ -108,8 +109,8 @@ def _check_agreement(cards: dict[int, _Card]) -> None:
 
 def _choose_gpu(device: Any, group: Any) -> int:
     """Where CUDA tensors land on this rank's node, if this rank relays for it."""
-    for choice in (device, _devices.current(), group.bound_device_id):
-        if choice is not None and (ordinal := _devices.parse(choice)) != _devices.HOST:
+    for choice in (device, devices.current(), group.bound_device_id):
+        if choice is not None and (ordinal := devices.parse(choice)) != devices.HOST:
             return ordinal
     return 0
 
@@ -122,7 +123,7 @@ def meet(src: int, group: Any, options: dict[str, Any], name: str | None, nccl: 
         raise ValueError(f"rank {_dist.get_rank()} is not in this group; only its members make the broadcast")
     if not isinstance(group, _dist.ProcessGroup):
         raise TypeError(f"group must be a torch.distributed process group or None, not {group!r}")
-    _frameworks.load("torch")
+    frameworks.load("torch")
     meeting = _Meeting(group)
     rank, pace = meeting.rank, Pace.within(meeting.timeout)
 

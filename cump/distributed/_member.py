@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 import cump
-from cump import _core, _memory
-from cump._workers import uncaught
+from cump import _core
+from cump._process import uncaught
+from cump._transport import memory
 from cump.distributed._link import Pace
 from cump.distributed._node import Node
 from cump.distributed._relay import Relay
@@ -39,7 +40,7 @@ class Roll:
 
     def __init__(self, pids: dict[int, int]) -> None:
         self._pids = pids
-        self._memory: Any = _memory.allocate(len(pids) * _BEAT.itemsize, _core.HOST)
+        self._memory: Any = memory.allocate(len(pids) * _BEAT.itemsize, _core.HOST)
         for rank in pids:
             self.note(rank, 0)
 

@@ -7,7 +7,8 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn, cast
 
-from cump import _core, _pickling
+from cump import _core
+from cump._transport import pickling
 
 _BOUND_TO_A_NODE = (_core.Handle, _core.Span, Connection, socket.socket)
 
@@ -33,7 +34,7 @@ def keep_sealed_on_this_thread() -> None:
 def _arrive(pickled: bytes, spans: list[Any], movable: list[bool]) -> Any:
     if getattr(_thread, "is_relay", False):
         return Sealed(pickled, spans, movable)
-    return _pickling.decode(cast(_core.Span, pickled), spans)
+    return pickling.decode(cast(_core.Span, pickled), spans)
 
 
 def _refuse() -> NoReturn:
@@ -70,5 +71,5 @@ class _SpanCollector:
 def seal(obj: object) -> Sealed:
     """The spans still point into `obj`'s tensors: putting the result is what copies them."""
     collector = _SpanCollector()
-    pickled = b"".join(_pickling.encode(obj, cast(_core.Packer, collector), None))
+    pickled = b"".join(pickling.encode(obj, cast(_core.Packer, collector), None))
     return Sealed(pickled, collector.spans, [bool(span.movable) for span in collector.spans])

@@ -25,7 +25,7 @@ def _stack(batch: Any, *, collate_fn_map: Any) -> Any:
     import torch
     from torch.utils.data._utils import collate as standard
 
-    from cump._frameworks import torch_storage
+    from cump._transport.frameworks import torch_storage
 
     first = batch[0]
     if not torch_storage.is_strided(first):

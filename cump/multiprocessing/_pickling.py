@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from cump._pickling import MessagePickling
-from cump._workers import pickler
+from cump._code import pickler
+from cump._transport.pickling import MessagePickling
 
 
 @functools.cache
 def _array_reducer() -> Callable[[Any], Any]:
-    from cump._frameworks.numpy import reduce_to_ordinary
+    from cump._transport.frameworks.numpy import reduce_to_ordinary
 
     return reduce_to_ordinary
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import cump
 from cump import _core
-from cump._workers import gpu
-from cump._workers.settings import Settings
+from cump._process import gpu
+from cump._process.settings import Settings
 from cump.multiprocessing import _method, _pickling
 
 

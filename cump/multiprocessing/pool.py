@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from cump._workers import namespaces, pickler, pool
-from cump._workers.death import Death
-from cump._workers.pool_results import IMapIterator
-from cump._workers.process import SupervisedProcess
-from cump._workers.settings import Settings
+from cump._code import namespaces, pickler
+from cump._pool import pool
+from cump._pool.pool_results import IMapIterator
+from cump._process.death import Death
+from cump._process.process import SupervisedProcess
+from cump._process.settings import Settings
 from cump.multiprocessing import _method, _pickling, _process
 
 __all__ = ["Pool"]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import cump
-from cump._workers import settings
-from cump._workers import spawn as _ranks
-from cump._workers.spawn import (
+from cump._process import settings
+from cump._process import spawn as _ranks
+from cump._process.spawn import (
     ProcessContext,
     ProcessException,
     ProcessExitedException,

@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
-#include "core/allocator.h"
 #include "faults.h"
+#include "ledger/allocator.h"
 
 #define MODEL_BLOCKS 300U
 #define MODEL_SEGMENTS 400U
@@ -22,7 +22,7 @@ static struct {
     uint32_t count;
     struct {
         uint64_t size; /* 0: none */
-        uint32_t arena, pool;
+        uint32_t arena, size_class;
     } segments[MODEL_SEGMENTS];
 } model;
 
@@ -36,13 +36,13 @@ static void open_ledger(void)
 }
 
 /* As the keeper does. */
-static cump_id add_segment(uint32_t arena, uint64_t size, enum cump_pool pool)
+static cump_id add_segment(uint32_t arena, uint64_t size, enum cump_size_class size_class)
 {
     uint32_t index = 0;
     while (cump_ledger->segments[index].generation % 2)
         index++;
     struct cump_segment *segment = &cump_ledger->segments[index];
-    *segment = (struct cump_segment){segment->generation + 1, arena, pool, size, 0, 0};
+    *segment = (struct cump_segment){segment->generation + 1, arena, size_class, size, 0, 0};
     cump_ledger->segments_used = CUMP_MAX(cump_ledger->segments_used, index + 1);
     return cump_segment_id(index);
 }
@@ -67,8 +67,8 @@ static uint64_t model_best_gap(uint32_t arena, uint64_t size)
     uint64_t best = UINT64_MAX;
     uint32_t next = 0;
     for (uint32_t index = 0; index < cump_ledger->segments_used; index++) {
-        bool is_eligible =
-            model.segments[index].arena == arena && model.segments[index].pool == cump_pool_for(size);
+        bool is_eligible = model.segments[index].arena == arena &&
+                           model.segments[index].size_class == cump_size_class_for(size);
         for (uint64_t start = 0;; next++) {
             bool is_last = next == model.count || model.used[next].segment != index;
             uint64_t gap = (is_last ? model.segments[index].size : model.used[next].offset) - start;
@@ -103,13 +103,13 @@ static void allocate_at_random(uint64_t *random)
     uint32_t arena = (uint32_t)random_below(random, ARENAS);
     uint64_t bytes = random_below(random, 1ULL << random_below(random, 28));
     uint64_t size = cump_block_size_for(bytes);
-    enum cump_pool pool = cump_pool_for(size);
+    enum cump_size_class size_class = cump_size_class_for(size);
     CHECK(size >= bytes && size % CUMP_ALIGNMENT == 0 &&
           size - bytes <= CUMP_MAX(bytes / 32, CUMP_ALIGNMENT));
 
     cump_ref block = 0;
     uint64_t gap = model_best_gap(arena, size);
-    uint64_t largest = pool == CUMP_POOL_HUGE ? size + size / 2 : UINT64_MAX - 1;
+    uint64_t largest = size_class == CUMP_CLASS_HUGE ? size + size / 2 : UINT64_MAX - 1;
     MUST(cump_block_allocate(arena, size, &block));
     CHECK((block != 0) == (gap <= largest));
     if (random_below(random, 8) == 0) { /* as after a death */
@@ -118,17 +118,19 @@ static void allocate_at_random(uint64_t *random)
     }
     if (!block) {
         uint64_t growth = cump_arena_growth(arena, size);
-        cump_id segment = add_segment(arena, growth, pool);
+        cump_id segment = add_segment(arena, growth, size_class);
         CHECK((uint32_t)segment < MODEL_SEGMENTS);
         model.segments[(uint32_t)segment].size = growth;
         model.segments[(uint32_t)segment].arena = arena;
-        model.segments[(uint32_t)segment].pool = pool;
+        model.segments[(uint32_t)segment].size_class = size_class;
         MUST(cump_segment_install(segment, size, &block));
     }
     struct place place = hold_block(block);
     cump_ledger_commit();
-    CHECK(place.size == size || (pool == CUMP_POOL_HUGE && size < place.size && place.size <= largest));
-    CHECK(model.segments[place.segment].arena == arena && model.segments[place.segment].pool == pool);
+    CHECK(place.size == size ||
+          (size_class == CUMP_CLASS_HUGE && size < place.size && place.size <= largest));
+    CHECK(model.segments[place.segment].arena == arena &&
+          model.segments[place.segment].size_class == size_class);
     model_insert(place);
 }
 
@@ -196,7 +198,7 @@ static cump_ref allocate_small(uint64_t *random)
     uint64_t size = cump_block_size_for(random_below(random, 16 * KIB));
     MUST(cump_block_allocate(CUMP_HOST_ARENA, size, &block));
     if (!block)
-        MUST(cump_segment_install(add_segment(CUMP_HOST_ARENA, 256 * MIB, CUMP_POOL_SMALL), size, &block));
+        MUST(cump_segment_install(add_segment(CUMP_HOST_ARENA, 256 * MIB, CUMP_CLASS_SMALL), size, &block));
     cump_ref hold = hold_block(block).hold;
     cump_ledger_commit();
     return hold;

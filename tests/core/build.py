@@ -13,6 +13,8 @@ import pytest
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE.parents[1] / "csrc"
+CORE_FOLDERS = ("ledger", "member", "memory", "memory/host", "channel", "pool")
+CORE = [source for folder in CORE_FOLDERS for source in sorted((SOURCES / folder).glob("*.c"))]
 SKIPPED = 77
 
 FLAGS = ["-std=gnu11", "-g1", "-pthread", "-D_GNU_SOURCE", "-DCUMP_TESTING", "-U_FORTIFY_SOURCE"]
@@ -42,7 +44,7 @@ class Build:
     def __init__(self, variant, folder):
         self._variant, self._folder = variant, folder
         self._flags = [*FLAGS, *WARNINGS, *VARIANTS[variant], f"-I{SOURCES}"]
-        groups = [sorted(path.glob("*.c")) for path in (HERE, SOURCES / "keeper", SOURCES / "core")]
+        groups = [sorted(HERE.glob("*.c")), sorted(SOURCES.glob("keeper/*.c")), CORE]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             tests, keeper, core = [list(objects) for objects in [pool.map(self._compile, g) for g in groups]]
         self.harness = self._link("harness", *tests, *core)
@@ -52,7 +54,7 @@ class Build:
         return self._folder / f"{source.parent.parent.name}-{source.parent.name}-{source.stem}.o"
 
     def _compile(self, source):
-        is_counted = self._variant == "plain" and source.parent == SOURCES / "core"
+        is_counted = self._variant == "plain" and source in CORE
         counting = ["-fsanitize-coverage=trace-pc"] if is_counted else []
         _cc(*self._flags, *counting, "-c", source, "-o", self._object_of(source))
         return self._object_of(source)

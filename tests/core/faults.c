@@ -13,7 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "core/ledger.h"
+#include "ledger/ledger.h"
 
 #define PLAN_VARIABLE "CUMP_TEST_PLAN"
 

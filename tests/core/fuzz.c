@@ -81,9 +81,9 @@ static struct request invent(struct fuzzer *fuzzer, bool is_first)
     }
     if (below(fuzzer, 6) == 0)
         damage(fuzzer, &request);
-    uint64_t *pid = &packet->values[packet->code == CUMP_BIND_ESCORT];
+    uint64_t *pid = &packet->values[packet->code == CUMP_BIND_STAND_IN];
     bool takes_pid =
-        packet->code == CUMP_CLAIM_FORK || packet->code == CUMP_BIND_ESCORT || packet->code == CUMP_NUDGE;
+        packet->code == CUMP_CLAIM_FORK || packet->code == CUMP_BIND_STAND_IN || packet->code == CUMP_NUDGE;
     if (takes_pid && *pid && *pid <= INT32_MAX)
         *pid = (uint64_t)fuzzer->dead_pid;
     return request;

@@ -5,10 +5,10 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-#include "core/handle.h"
-#include "core/queue.h"
-#include "core/supply.h"
-#include "core/transport.h"
+#include "channel/handle.h"
+#include "channel/queue.h"
+#include "channel/transport.h"
+#include "memory/supply.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 #define KIB 1024ULL

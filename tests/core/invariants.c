@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "core/allocator.h"
+#include "ledger/allocator.h"
 
 #define EACH_LIVE(ref, kind)                                                                       \
     for (cump_ref ref = cump_ref_make(kind, 0); cump_ref_index(ref) < records_used(kind); (ref)++) \
@@ -148,7 +148,7 @@ static void check_message(cump_ref ref)
     CUMP_EACH_HOLD (hold, ref)
         slots++;
     CHECK(slots == message->slots && is_a(CUMP_BLOCK, CUMP_HOLD_AT(message->object.first_hold)->target));
-    CHECK(tally->senders == (message->signal.ticket != 0) || (tally->senders == 1 && !message->is_lost));
+    CHECK(tally->senders == (message->signal.serial != 0) || (tally->senders == 1 && !message->is_lost));
 }
 
 static void check_object(cump_ref ref)
@@ -188,7 +188,7 @@ static void check_graph(void)
 /* What one arena's segments add up to. */
 struct survey {
     uint64_t segments, bytes, blocks, used_blocks, used_bytes;
-    uint64_t pool_bytes[CUMP_POOLS + 1], free_blocks[CUMP_POOLS + 1];
+    uint64_t class_bytes[CUMP_SIZE_CLASSES + 1], free_blocks[CUMP_SIZE_CLASSES + 1];
 };
 
 static void survey_segment(uint32_t index, struct survey *survey)
@@ -202,23 +202,23 @@ static void survey_segment(uint32_t index, struct survey *survey)
         CHECK(is_a(CUMP_BLOCK, ref) && block->segment == index && block->before == before);
         CHECK(block->offset == offset && offset % CUMP_ALIGNMENT == 0 && block->size > 0);
         CHECK(!before || !block->is_free || !CUMP_BLOCK_AT(before)->is_free);
-        CHECK(!before || segment->pool < CUMP_POOL_HUGE);
+        CHECK(!before || segment->size_class < CUMP_CLASS_HUGE);
         offset += block->size;
         survey->blocks++;
-        survey->free_blocks[segment->pool] += block->is_free;
+        survey->free_blocks[segment->size_class] += block->is_free;
         survey->used_blocks += !block->is_free;
         survey->used_bytes += block->is_free ? 0 : block->size;
     }
     CHECK(offset == segment->size);
     survey->segments++;
     survey->bytes += segment->size;
-    survey->pool_bytes[segment->pool] += segment->size;
+    survey->class_bytes[segment->size_class] += segment->size;
 }
 
 /* Returns how many blocks the bin has. */
-static uint64_t check_bin(uint32_t arena, uint32_t pool, uint32_t level, uint32_t slot)
+static uint64_t check_bin(uint32_t arena, uint32_t size_class, uint32_t level, uint32_t slot)
 {
-    const struct cump_bins *bins = &cump_ledger->arenas[arena].pools[pool];
+    const struct cump_bins *bins = &cump_ledger->arenas[arena].classes[size_class];
     uint64_t width = (1ULL << level) / CUMP_BINS_PER_LEVEL;
     uint64_t least = (1ULL << level) + slot * width;
     uint64_t count = 0;
@@ -228,15 +228,15 @@ static uint64_t check_bin(uint32_t arena, uint32_t pool, uint32_t level, uint32_
         CHECK(is_a(CUMP_BLOCK, ref) && block->is_free && block->previous_free == previous);
         CHECK(least <= block->size && block->size < least + width);
         CHECK(cump_ledger->segments[block->segment].arena == arena);
-        CHECK(cump_ledger->segments[block->segment].pool == pool);
+        CHECK(cump_ledger->segments[block->segment].size_class == size_class);
         count++;
     }
     return count;
 }
 
-static void check_pool(uint32_t arena, uint32_t pool, const struct survey *survey)
+static void check_class(uint32_t arena, uint32_t size_class, const struct survey *survey)
 {
-    const struct cump_bins *bins = &cump_ledger->arenas[arena].pools[pool];
+    const struct cump_bins *bins = &cump_ledger->arenas[arena].classes[size_class];
     uint64_t binned = 0;
     for (uint32_t level = 0; level < CUMP_BIN_LEVELS; level++) {
         uint32_t occupied = 0;
@@ -244,11 +244,11 @@ static void check_pool(uint32_t arena, uint32_t pool, const struct survey *surve
             if (!bins->first[level][slot])
                 continue;
             occupied |= 1U << slot;
-            binned += check_bin(arena, pool, level, slot);
+            binned += check_bin(arena, size_class, level, slot);
         }
         CHECK(bins->bin_map[level] == occupied && (bins->level_map >> level & 1) == (occupied != 0));
     }
-    CHECK(binned == survey->free_blocks[pool] && bins->bytes == survey->pool_bytes[pool]);
+    CHECK(binned == survey->free_blocks[size_class] && bins->bytes == survey->class_bytes[size_class]);
 }
 
 /* Returns how many blocks the arena has. */
@@ -261,8 +261,8 @@ static uint64_t check_arena(uint32_t index)
             survey_segment(segment, &survey);
     CHECK(arena->segments == survey.segments && arena->bytes == survey.bytes);
     CHECK(arena->used_blocks == survey.used_blocks && arena->used_bytes == survey.used_bytes);
-    for (uint32_t pool = 0; pool < CUMP_POOLS; pool++)
-        check_pool(index, pool, &survey);
+    for (uint32_t size_class = 0; size_class < CUMP_SIZE_CLASSES; size_class++)
+        check_class(index, size_class, &survey);
     return survey.blocks;
 }
 

@@ -37,26 +37,26 @@ static struct cump_memory late_writer = {.ops = &late_writer_ops};
 
 int put(struct cump_lease *queue, struct letter letter, struct cump_wait *wait)
 {
-    struct cump_cargo head = {.memory = &cump_host_memory, .bytes = letter.bytes ? letter.bytes : KIB};
-    struct cump_parcel parcel = {.queue = queue,
-                                 .cargo = &head,
-                                 .cargo_count = 1,
-                                 .attachments = letter.attachments,
-                                 .attachment_count = letter.attachment_count,
-                                 .bytes = head.bytes,
-                                 .tag = letter.serial,
-                                 .desk = letter.desk};
-    int status = cump_send_reserve(&parcel, wait);
+    struct cump_payload head = {.memory = &cump_host_memory, .bytes = letter.bytes ? letter.bytes : KIB};
+    struct cump_outgoing outgoing = {.queue = queue,
+                                     .payload = &head,
+                                     .payload_count = 1,
+                                     .attachments = letter.attachments,
+                                     .attachment_count = letter.attachment_count,
+                                     .bytes = head.bytes,
+                                     .tag = letter.serial,
+                                     .desk = letter.desk};
+    int status = cump_send_reserve(&outgoing, wait);
     if (status < 0)
         return status;
     if (!letter.is_late) {
         fill(head.base, letter.serial, head.bytes);
-        return cump_send_publish(&parcel, wait);
+        return cump_send_publish(&outgoing, wait);
     }
     ((uint64_t *)head.base)[1] = 0; /* whatever the block held before is no longer whole */
-    MUST(cump_signal_take(&parcel.flight->signal, (struct cump_memory *[]){&late_writer}, 1, wait));
-    struct cump_signal signal = parcel.flight->signal;
-    status = cump_send_publish(&parcel, wait);
+    MUST(cump_signal_take(&outgoing.flight->signal, (struct cump_memory *[]){&late_writer}, 1, wait));
+    struct cump_signal signal = outgoing.flight->signal;
+    status = cump_send_publish(&outgoing, wait);
     CUMP_STEP();
     fill(head.base, letter.serial, head.bytes);
     cump_signal_land(&signal, 0);

@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/allocator.h"
+#include "ledger/allocator.h"
 
 #define NOBODY 65534
 
@@ -170,7 +170,7 @@ static void reach_limit_of_members(void)
     cump_id last = 0;
     int status = CUMP_OK;
     while (status == CUMP_OK) {
-        packet = (struct cump_packet){.code = CUMP_ADD_ESCORT};
+        packet = (struct cump_packet){.code = CUMP_ADD_STAND_IN};
         status = cump_member_ask(&packet, -1, NULL, PATIENTLY);
         last = status == CUMP_OK ? packet.values[0] : last;
     }
@@ -184,7 +184,7 @@ static void reach_limit_of_members(void)
             _exit(0);
         }
         CHECK(await_child(child) == 0);
-        packet = (struct cump_packet){.code = CUMP_BIND_ESCORT, .values = {last}};
+        packet = (struct cump_packet){.code = CUMP_BIND_STAND_IN, .values = {last}};
         CHECK(has_room || cump_member_ask(&packet, -1, NULL, PATIENTLY) == CUMP_OK);
         AWAIT(count_members() == CUMP_MAX_MEMBERS - 2);
     }

@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "core/report.h"
+#include "channel/report.h"
 #include "faults.h"
 
 #define MAXSIZE 4U
@@ -102,10 +102,11 @@ static int act_put_late(void)
 
 static int act_abandon(void)
 {
-    struct cump_cargo head = {.memory = &cump_host_memory, .bytes = KIB};
-    struct cump_parcel parcel = {.queue = scene.queue, .cargo = &head, .cargo_count = 1, .bytes = KIB};
-    TRY(cump_send_reserve(&parcel, PATIENTLY));
-    cump_send_abandon(&parcel);
+    struct cump_payload head = {.memory = &cump_host_memory, .bytes = KIB};
+    struct cump_outgoing outgoing = {
+        .queue = scene.queue, .payload = &head, .payload_count = 1, .bytes = KIB};
+    TRY(cump_send_reserve(&outgoing, PATIENTLY));
+    cump_send_abandon(&outgoing);
     return CUMP_OK;
 }
 
@@ -264,7 +265,7 @@ static void redeem_what_is_left(void)
 
 static int act_tickets(void)
 {
-    struct cump_packet packet = {.code = CUMP_ADD_ESCORT};
+    struct cump_packet packet = {.code = CUMP_ADD_STAND_IN};
     struct cump_lease *queue = NULL;
     cump_id ticket = 0;
     account->is_redeeming = true;
@@ -361,7 +362,7 @@ static const struct scenario scenarios[] = {
     {"publish-evict", send_plain, .queue_flags = LATEST, .messages = MAXSIZE},
     {"subscribe", act_subscribe, .queue_flags = LATEST, .messages = 2},
     {"command", act_command, .queue_flags = CUMP_QUEUE_NAMED, .messages = 1},
-    {"pool", act_as_pool, .prepare = submit_two_tasks, .check = find_the_task},
+    {"size_class", act_as_pool, .prepare = submit_two_tasks, .check = find_the_task},
     {"tickets", act_tickets, .prepare = issue_ticket, .check = redeem_what_is_left, .needs_keeper = true},
     {"fork", act_fork, .messages = 1, .needs_keeper = true},
 };

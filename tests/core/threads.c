@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/report.h"
+#include "channel/report.h"
 
 #define EACH_ROLE 3U
 

@@ -177,7 +177,7 @@ def test_a_fork_after_cuda_is_up_explains_itself_and_still_runs():
 
 @in_fresh_interpreter
 def test_only_a_fork_warns_of_cuda():
-    with mock.patch("cump._workers.gpu.is_initialised", return_value=True):
+    with mock.patch("cump._process.gpu.is_initialised", return_value=True):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             assert in_child(mp, describe) == ("spawn", False)

@@ -1,6 +1,6 @@
 import pytest
 
-from cump._workers import preload
+from cump._process import preload
 from tests.support.leaks import child_processes
 from tests.support.processes import wait_until
 

@@ -9,9 +9,9 @@ import sys
 import textwrap
 
 import cump
-from cump._workers import settings, tree
-from cump._workers.pickler import ReplyPickler, TaskPickler
-from cump._workers.process import SupervisedProcess
+from cump._code.pickler import ReplyPickler, TaskPickler
+from cump._process import settings, tree
+from cump._process.process import SupervisedProcess
 from tests.support.processes import PATIENCE, fresh_environment, is_gone, wait_until
 
 

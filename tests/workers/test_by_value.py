@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 
 import cump
-from cump._workers import fingerprint, pickler, settings
-from cump._workers.process import SupervisedProcess
+from cump._code import fingerprint, pickler
+from cump._process import settings
+from cump._process.process import SupervisedProcess
 from tests.workers.harness import running, server
 
 

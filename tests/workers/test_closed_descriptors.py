@@ -17,9 +17,9 @@ import pytest
 
 import cump
 from cump import _core
-from cump._workers import lifeline, output, preload, settings
-from cump._workers.descriptor import Descriptor
-from cump._workers.process import SupervisedProcess
+from cump._process import lifeline, output, preload, settings
+from cump._process.descriptor import Descriptor
+from cump._process.process import SupervisedProcess
 from tests.support.processes import PATIENCE, in_fresh_interpreter, sleep_forever, wait_until
 from tests.workers.harness import call, death_of
 

@@ -11,8 +11,8 @@ pytest.importorskip("nbclient")
 
 DEFINE = """
     import os, cump
-    from cump._workers import settings
-    from cump._workers.process import SupervisedProcess
+    from cump._process import settings
+    from cump._process.process import SupervisedProcess
 
     def speak(words):
         print("naïve", words)

@@ -12,8 +12,8 @@ from tests.workers.harness import job, wait_until_gone
 PRELUDE = """
 import ctypes, os, signal, sys, time
 import cump
-from cump._workers import lifeline, settings
-from cump._workers.process import SupervisedProcess
+from cump._process import lifeline, settings
+from cump._process.process import SupervisedProcess
 from tests.workers.harness import announce, start_outsider
 
 def work(rank):

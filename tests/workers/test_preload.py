@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import cump
-from cump._workers import preload, settings
-from cump._workers.process import SupervisedProcess
+from cump._process import preload, settings
+from cump._process.process import SupervisedProcess
 from tests.support.processes import PATIENCE, sleep_forever
 from tests.workers.harness import call, death_of, receive, running, wait_until_gone
 from tests.workers.test_process import crash
@@ -140,7 +140,7 @@ def test_forked_workers_can_use_openmp_and_have_random_numbers_of_their_own(modu
 def test_openmp_threads_that_cannot_be_stopped_are_refused_and_an_idle_openmp_is_not(module, tmp_path):
     module("""
 import ctypes, signal
-from cump._workers import openmp
+from cump._process import openmp
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
 openmp._PAUSE = "missing"

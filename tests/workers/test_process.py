@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import cump
-from cump._workers import lifeline, settings
+from cump._process import lifeline, settings
 from tests.support.processes import PATIENCE, run_script, sleep_forever, wait_until
 from tests.workers.harness import call, death_of, exitcode_of, receive, running
 

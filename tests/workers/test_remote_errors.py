@@ -9,8 +9,8 @@ import threading
 import pytest
 
 import cump
-from cump._workers import remote, settings
-from cump._workers.process import SupervisedProcess
+from cump._process import remote, settings
+from cump._process.process import SupervisedProcess
 from tests.support.processes import PATIENCE
 from tests.workers.harness import death_of, exitcode_of
 

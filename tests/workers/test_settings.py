@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 import cump
-from cump._workers import settings
+from cump._process import settings
 from tests.support.gpu import devices_with_context
 from tests.support.processes import run_script
 from tests.workers.harness import call
@@ -213,7 +213,7 @@ def test_a_cpu_worker_sees_no_gpu_and_gets_cuda_arguments_on_the_cpu(torch):
 def poison_the_context():
     import torch
 
-    from cump._workers import gpu
+    from cump._process import gpu
 
     states = [gpu.poison(wait=True)]
     values = torch.ones(2, device="cuda")

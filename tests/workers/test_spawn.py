@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import cump
-from cump._workers.spawn import ProcessExitedException, ProcessRaisedException
+from cump._process.spawn import ProcessExitedException, ProcessRaisedException
 from tests.support.processes import PATIENCE, is_gone, run_script, sleep_forever
 from tests.workers.harness import receive, start_outsider, wait_until_gone
 from tests.workers.test_process import crash

@@ -1,0 +1,24 @@
+/* Who feeds a queue, and when its readers are told that nobody does any more. All this needs the ledger's
+ * lock.
+ *
+ * A producer is a process that has put, or a child that was given the queue and has not read from it. */
+#ifndef CUMP_PRODUCERS_H
+#define CUMP_PRODUCERS_H
+
+#include "ledger/graph.h"
+
+/* Counts the hold of a child that is starting, which makes up for one earlier death. Does nothing to a hold
+ * on anything that takes no puts. */
+void cump_producer_presume(cump_ref hold);
+
+/* For a hold whose owner reads: it was no producer, unless it has put. */
+void cump_producer_acquit(cump_ref hold);
+
+/* For a producer's hold that is going, and is no longer counted. */
+void cump_producer_leave(const struct cump_hold *hold);
+
+/* CUMP_PRODUCER_DIED if a reader of `role`, who has been told of the deaths up to `*told`, is to learn of
+ * more. It then moves `*told` on. */
+int cump_producers_check(const struct cump_queue *queue, uint64_t role, uint32_t *told);
+
+#endif

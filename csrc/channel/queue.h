@@ -1,0 +1,67 @@
+/* Queues, broadcasts and subscriptions as the ledger sees them. Nothing here waits, and all but
+ * cump_signal_has_landed needs the ledger's lock. An *entry* is a queue's hold on a message. */
+#ifndef CUMP_QUEUE_H
+#define CUMP_QUEUE_H
+
+#include "ledger/graph.h"
+
+bool cump_signal_has_landed(const struct cump_signal *signal, cump_ref sender);
+
+/* Makes a queue, or finds the one with the same name. */
+int cump_queue_open(const struct cump_queue_options *options, cump_ref member, cump_ref *hold);
+
+int cump_queue_subscribe(cump_ref broadcast, cump_ref member, cump_ref *hold);
+
+/* Takes a subscription out of its broadcast; does nothing to any other queue. */
+void cump_queue_unsubscribe(cump_ref queue);
+
+/* The queue that senders put to: a subscription's broadcast, or else the queue itself. */
+struct cump_queue *cump_queue_source(cump_ref queue);
+
+void cump_queue_shut_down(cump_ref queue);
+
+void cump_queue_wake_readers(cump_ref queue);
+
+/* Whether `ref` is a queue or a broadcast. */
+bool cump_queue_takes_puts(cump_ref ref);
+
+/* Makes a subscription end with this hold. Fails if it was offered to several, and another has taken it. */
+int cump_queue_take_subscription(cump_ref hold);
+
+/* Ends the full subscriptions that only bystanders have held for a while, committing as it goes. */
+void cump_queue_end_orphans(cump_ref broadcast, uint64_t bytes);
+
+/* What the fullest reader has yet to get. */
+uint64_t cump_queue_size(cump_ref queue);
+
+/* Whether a message of `bytes` would be let in now. */
+bool cump_queue_admits(cump_ref queue, uint64_t bytes);
+
+bool cump_queue_is_full(cump_ref queue);
+
+/* Takes room for a new message, and the sender's hold on it. Dropping that hold gives the room back. */
+int cump_queue_reserve(cump_ref queue, cump_ref sender, uint64_t bytes, cump_ref *hold);
+
+/* Appends a reserved message for every reader. The caller's commit makes it exist. */
+int cump_queue_publish(cump_ref message);
+
+/* The sender's hold is going: the message is now either complete or lost. */
+void cump_queue_end_send(cump_ref message);
+
+/* Evicts what drop_oldest no longer has room for, committing as it goes. */
+void cump_queue_evict(cump_ref queue);
+
+/* The first entry that a reader of `lane` may take, or 0. `is_pending` says whether some wait for a GPU. */
+cump_ref cump_queue_first_ready(cump_ref queue, uint64_t lane, bool *is_pending);
+
+/* Removes an entry as delivered, or makes a delivered message the first again. */
+void cump_queue_deliver(cump_ref entry);
+int cump_queue_put_back(cump_ref queue, cump_ref message);
+
+/* Removes the message with this tag, if no reader has taken it. */
+bool cump_queue_withdraw(cump_ref queue, uint64_t tag);
+
+/* Counts a message that will never be read. */
+void cump_queue_count_loss(cump_ref queue);
+
+#endif

@@ -1,0 +1,35 @@
+/* Cuts segments into blocks, in constant time. Its records live in the ledger, not in the segments, so it
+ * serves GPU memory too. Everything here but the first two functions needs the ledger's lock. */
+#ifndef CUMP_ALLOCATOR_H
+#define CUMP_ALLOCATOR_H
+
+#include "ledger.h"
+
+#define CUMP_ALIGNMENT 256U /* of every block, as of CUDA's own allocations */
+#define CUMP_MAX_BLOCK_BYTES (1ULL << 46)
+
+/* The size of the block that serves a request. It is the lower edge of a bin, so that a freed block
+ * serves the same request again. */
+uint64_t cump_block_size_for(uint64_t bytes);
+enum cump_size_class cump_size_class_for(uint64_t block_size);
+
+/* Finds or adds the arena of a GPU. */
+int cump_arena_open(const uint8_t uuid[CUMP_UUID_BYTES], uint32_t *arena);
+
+/* How large a segment to add for a block that did not fit. */
+uint64_t cump_arena_growth(uint32_t arena, uint64_t block_size);
+
+/* Sets `block` to 0 if no segment has room. The caller holds the block in the same transaction. */
+int cump_block_allocate(uint32_t arena, uint64_t block_size, cump_ref *block);
+void cump_block_free(cump_ref block);
+
+/* Adds a segment that the keeper has taken to its arena, and allocates its first block. */
+int cump_segment_install(cump_id segment, uint64_t block_size, cump_ref *block);
+
+cump_id cump_segment_id(uint32_t index);
+bool cump_segment_is_idle(uint32_t index);
+
+/* Takes an idle segment out of its arena. */
+void cump_segment_uninstall(uint32_t index);
+
+#endif

@@ -1,0 +1,315 @@
+#include "lease.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "channel/producers.h"
+#include "index.h"
+#include "ledger/allocator.h"
+
+static struct {
+    pthread_mutex_t lock; /* taken before the ledger's, and with it only for a fork */
+    struct cump_lease *first;
+    cump_ref child; /* the member that a fork is making */
+} leases = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+struct cump_lease *cump_lease_new(void)
+{
+    struct cump_lease *lease = malloc(sizeof *lease);
+    if (lease)
+        *lease = (struct cump_lease){.users = 1};
+    else
+        cump_status_explain("malloc failed");
+    return lease;
+}
+
+void cump_lease_free(struct cump_lease *lease)
+{
+    if (!lease)
+        return;
+    free(lease->shared);
+    free(lease->streams);
+    free(lease->fences);
+    free(lease);
+}
+
+void cump_lease_bind(struct cump_lease *lease, cump_ref hold)
+{
+    lease->hold = hold;
+    lease->object = cump_record_id(CUMP_HOLD_AT(hold)->target);
+}
+
+int cump_lease_take(cump_ref target, struct cump_lease **lease)
+{
+    cump_ref hold = 0;
+    *lease = cump_lease_new();
+    int status = *lease ? cump_hold_take(cump_self, target, 0, &hold) : CUMP_NO_MEMORY;
+    if (status < 0) {
+        cump_lease_free(*lease);
+        *lease = NULL;
+        return status;
+    }
+    cump_lease_bind(*lease, hold);
+    cump_ledger_commit();
+    return CUMP_OK;
+}
+
+/* Fails for a lease whose last user has just gone. */
+static bool try_retain(struct cump_lease *lease)
+{
+    uint32_t users = CUMP_LOAD(lease->users);
+    while (users > 0)
+        if (__atomic_compare_exchange_n(&lease->users, &users, users + 1, true, __ATOMIC_SEQ_CST,
+                                        __ATOMIC_SEQ_CST))
+            return true;
+    return false;
+}
+
+/* A held block's place never changes, so it is read with no lock. */
+static int locate_block(struct cump_lease *lease, struct cump_wait *wait)
+{
+    const struct cump_block *block = CUMP_BLOCK_AT((cump_ref)lease->object);
+    cump_id segment = cump_segment_id(block->segment);
+    int status = cump_mapping_open(segment, wait);
+    if (status < 0)
+        return status;
+    lease->mapping = cump_mapping_find(segment);
+    lease->memory = lease->mapping->memory;
+    lease->base = lease->mapping->base + block->offset;
+    lease->size = block->size;
+    return CUMP_OK;
+}
+
+/* Returns the lease to use, which may be an earlier one. */
+static struct cump_lease *enter(struct cump_lease *lease)
+{
+    struct cump_lease *other = lease->base ? cump_index_find(lease->base, lease->size) : NULL;
+    if (other && other->object == lease->object && try_retain(other))
+        return other;
+    /* In the way is a dying lease of the same memory, or another loan of it, which serves as well. */
+    if (other && CUMP_LOAD(other->users) == 0)
+        cump_index_remove(other);
+    if (lease->base && (!other || !cump_index_find(lease->base, lease->size)))
+        cump_index_add(lease);
+    lease->next = leases.first;
+    if (lease->next)
+        lease->next->previous = lease;
+    leases.first = lease;
+    return lease;
+}
+
+int cump_lease_activate(struct cump_lease **lease, struct cump_wait *wait)
+{
+    struct cump_lease *fresh = *lease;
+    int status = cump_ref_kind((cump_ref)fresh->object) == CUMP_BLOCK ? locate_block(fresh, wait) : CUMP_OK;
+    *lease = NULL;
+    if (status == CUMP_OK) {
+        pthread_mutex_lock(&leases.lock);
+        *lease = enter(fresh);
+        pthread_mutex_unlock(&leases.lock);
+    }
+    if (*lease != fresh)
+        cump_release_begin(fresh); /* nobody has seen its memory, so there is nothing to fence */
+    return status;
+}
+
+void cump_lease_list(struct cump_lease *lease)
+{
+    pthread_mutex_lock(&leases.lock);
+    enter(lease);
+    pthread_mutex_unlock(&leases.lock);
+}
+
+void cump_lease_retain(struct cump_lease *lease)
+{
+    CUMP_ADD(lease->users, 1);
+}
+
+/* A GPU reads page-locked host memory late too: a non-blocking upload from it returns at once. */
+static const struct cump_memory_ops *find_fence(const struct cump_lease *lease)
+{
+    if (!lease->memory || !CUMP_LOAD(lease->is_handed_out))
+        return NULL;
+    if (lease->memory->ops->fence)
+        return lease->memory->ops;
+    struct cump_memory *pinned_by = lease->mapping ? CUMP_LOAD(lease->mapping->pinned_by) : NULL;
+    return pinned_by ? pinned_by->ops : NULL;
+}
+
+void cump_lease_release(struct cump_lease *lease)
+{
+    if (!lease || CUMP_ADD(lease->users, -1) > 0)
+        return;
+    pthread_mutex_lock(&leases.lock);
+    cump_index_remove(lease);
+    *(lease->previous ? &lease->previous->next : &leases.first) = lease->next;
+    if (lease->next)
+        lease->next->previous = lease->previous;
+    pthread_mutex_unlock(&leases.lock);
+
+    if (lease->state == CUMP_LEASE_VOID) {
+        cump_lease_free(lease);
+        return;
+    }
+    lease->fenced_by = find_fence(lease);
+    if (lease->fenced_by) {
+        lease->state = lease->fenced_by->fence(lease) ? CUMP_LEASE_FENCED : CUMP_LEASE_PARKED;
+        if (lease->state == CUMP_LEASE_PARKED)
+            lease->since = cump_now();
+    }
+    cump_release_begin(lease);
+}
+
+struct cump_lease *cump_lease_find(const void *address)
+{
+    pthread_mutex_lock(&leases.lock);
+    struct cump_lease *lease = cump_index_find(address, 1);
+    if (lease && !try_retain(lease))
+        lease = NULL;
+    pthread_mutex_unlock(&leases.lock);
+    return lease;
+}
+
+static bool covers(const struct cump_lease *lease, const char *start, const char *end)
+{
+    for (uint32_t i = 0; i < lease->shared_count && !lease->is_shared; i++)
+        if (lease->shared[i].start <= start && end <= lease->shared[i].end)
+            return true;
+    return lease->is_shared;
+}
+
+bool cump_lease_is_shared(struct cump_lease *lease, const void *address)
+{
+    pthread_mutex_lock(&leases.lock);
+    bool is_shared = covers(lease, address, (const char *)address + 1);
+    pthread_mutex_unlock(&leases.lock);
+    return is_shared;
+}
+
+int cump_lease_mark_shared(struct cump_lease *lease, const char *start, uint64_t bytes)
+{
+    int status = CUMP_OK;
+    pthread_mutex_lock(&leases.lock);
+    if (start == lease->base && bytes == lease->size)
+        lease->is_shared = true;
+    if (!covers(lease, start, start + bytes)) {
+        struct cump_range *ranges = realloc(lease->shared, (lease->shared_count + 1) * sizeof *ranges);
+        if (ranges) {
+            ranges[lease->shared_count++] = (struct cump_range){start, start + bytes};
+            lease->shared = ranges;
+        } else {
+            status = cump_status_of_errno("realloc");
+        }
+    }
+    pthread_mutex_unlock(&leases.lock);
+    return status;
+}
+
+int cump_lease_add_stream(struct cump_lease *lease, int ordinal, void *stream)
+{
+    int status = CUMP_OK;
+    pthread_mutex_lock(&leases.lock);
+    uint32_t i = 0;
+    while (i < lease->stream_count &&
+           (lease->streams[i].ordinal != ordinal || lease->streams[i].handle != stream))
+        i++;
+    if (i == lease->stream_count) {
+        struct cump_stream *streams = realloc(lease->streams, (i + 1) * sizeof *streams);
+        if (streams) {
+            streams[lease->stream_count++] = (struct cump_stream){ordinal, stream};
+            lease->streams = streams;
+        } else {
+            status = cump_status_of_errno("realloc");
+        }
+    }
+    pthread_mutex_unlock(&leases.lock);
+    return status;
+}
+
+static bool is_inherited(const struct cump_lease *lease)
+{
+    bool is_on_device = lease->memory && lease->memory != &cump_host_memory;
+    return lease->hold && lease->state == CUMP_LEASE_IN_USE && !is_on_device;
+}
+
+static _Thread_local uint64_t fork_role;
+
+void cump_leases_set_fork_role(uint64_t role)
+{
+    fork_role = role;
+}
+
+static int take_child_hold(cump_ref child, struct cump_lease *lease)
+{
+    cump_ref target = (cump_ref)lease->object;
+    bool is_given = fork_role && CUMP_EXCHANGE(lease->is_given, false);
+    bool is_bystander = !is_given && cump_ref_kind(target) == CUMP_QUEUE && CUMP_QUEUE_AT(target)->broadcast;
+    int status = cump_hold_take(child, target, is_bystander ? CUMP_HOLD_BYSTANDER : 0, &lease->child_hold);
+    if (status == CUMP_OK && is_given)
+        cump_producer_presume(lease->child_hold);
+    return status;
+}
+
+static int take_child_holds(cump_ref child)
+{
+    struct cump_wait wait = {.deadline = CUMP_FOREVER};
+    int status = cump_graph_lock(&wait);
+    if (status < 0)
+        return status;
+    CUMP_STORE(CUMP_MEMBER_AT(child)->role, fork_role);
+    for (struct cump_lease *lease = leases.first; lease && status == CUMP_OK; lease = lease->next) {
+        if (is_inherited(lease))
+            status = take_child_hold(child, lease);
+        if (status == CUMP_OK)
+            cump_ledger_commit();
+    }
+    return cump_graph_finish(status);
+}
+
+/* The child's holds are taken before it exists, because the parent may drop its own at once afterwards. */
+static void prepare_fork(void)
+{
+    int saved_errno = errno;
+    leases.child = cump_member_prepare_fork();
+    pthread_mutex_lock(&leases.lock);
+    if (leases.child && take_child_holds(leases.child) < 0)
+        leases.child = 0;
+    /* Failing that, the parent keeps for good the memory that the child can see. */
+    for (struct cump_lease *lease = leases.first; lease && !leases.child; lease = lease->next)
+        if (is_inherited(lease) && lease->base)
+            try_retain(lease);
+    fork_role = 0;
+    errno = saved_errno;
+}
+
+static void resume_parent(void)
+{
+    pthread_mutex_unlock(&leases.lock);
+    cump_member_resume_parent();
+}
+
+static void resume_child(void)
+{
+    pthread_mutex_init(&leases.lock, NULL);
+    cump_member_resume_child(leases.child);
+    cump_devices.resume_child();
+    if (!cump_self)
+        return;
+    for (struct cump_lease *lease = leases.first; lease; lease = lease->next) {
+        if (leases.child && is_inherited(lease)) {
+            lease->hold = lease->child_hold;
+        } else {
+            lease->state = CUMP_LEASE_VOID;
+            cump_index_remove(lease);
+        }
+    }
+    cump_mappings_resume_child();
+    cump_release_resume_child();
+    cump_signals_resume_child();
+}
+
+int cump_leases_guard_forks(void)
+{
+    errno = pthread_atfork(prepare_fork, resume_parent, resume_child);
+    return errno == 0 ? CUMP_OK : cump_status_of_errno("pthread_atfork");
+}

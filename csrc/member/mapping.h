@@ -1,0 +1,98 @@
+/* The one interface that host and GPU memory both sit behind, and this process's map of segments. */
+#ifndef CUMP_MEMORY_H
+#define CUMP_MEMORY_H
+
+#include "member.h"
+
+#define CUMP_HOST (-1) /* in place of a GPU's ordinal */
+
+struct cump_lease;
+struct cump_memory;
+
+struct cump_mapping {
+    cump_id segment; /* atomic; 0 if there is none. Stored after the other fields, and cleared before */
+    char *base;
+    uint64_t size;
+    struct cump_memory *memory;
+    struct cump_memory *pinned_by; /* the GPU that page-locked this host mapping */
+};
+
+struct cump_memory_ops {
+    /* Rounds `size` up, and returns a descriptor of new memory. */
+    int (*create)(struct cump_memory *memory, uint64_t *size);
+    int (*map)(struct cump_mapping *mapping, int fd, bool is_new);
+    void (*unmap)(const struct cump_mapping *mapping);
+
+    /* The rest is for a device only. */
+
+    /* Makes this process ready to hand out the memory. */
+    int (*open)(struct cump_memory *memory);
+    bool (*unpin)(struct cump_memory *memory, const struct cump_mapping *host_mapping);
+    /* Marks the work queued so far, which must end before the lease does. False: not possible just now. */
+    bool (*fence)(struct cump_lease *lease);
+    /* Stands in for the fences of a list of leases, by waiting for that work. It may hold other threads up.
+     */
+    bool (*drain)(const struct cump_lease *leases);
+    bool (*has_passed_fence)(struct cump_lease *lease);
+    /* Whether work queued on it will never run. */
+    bool (*is_broken)(struct cump_memory *memory);
+};
+
+struct cump_memory {
+    const struct cump_memory_ops *ops;
+    int ordinal; /* as this process numbers it */
+    uint8_t uuid[CUMP_UUID_BYTES];
+    size_t capacity; /* of a GPU, in bytes */
+    uint32_t arena;  /* atomic; a GPU's is 0 until it is first needed */
+};
+
+extern struct cump_memory cump_host_memory;
+
+/* Set once by the layer that knows devices. */
+struct cump_devices {
+    int (*find)(const uint8_t uuid[CUMP_UUID_BYTES], struct cump_memory **memory);
+    bool (*tidy)(bool at_once); /* closes what is idle; says whether more will be */
+    void (*resume_child)(void);
+};
+extern struct cump_devices cump_devices;
+
+#define CUMP_DEVICE_NAME_BYTES 48
+void cump_memory_name(const uint8_t uuid[CUMP_UUID_BYTES], char name[CUMP_DEVICE_NAME_BYTES]);
+
+int cump_memory_of_arena(uint32_t arena, struct cump_memory **memory);
+
+/* Makes this process ready to hand out an arena's memory, and gives the set for which that is done. */
+int cump_arena_open_here(uint32_t arena);
+uint64_t cump_arenas_opened(void);
+
+/* Sets `memory->arena`. Needs the ledger's lock, and commits. */
+int cump_memory_enrol(struct cump_memory *memory);
+
+/* NULL unless the segment is mapped here. A hold on one of its blocks keeps the answer valid. */
+struct cump_mapping *cump_mapping_find(cump_id segment);
+int cump_mapping_open(cump_id segment, struct cump_wait *wait);
+
+/* Makes and maps a segment, and gives it to the keeper. The caller installs it. */
+int cump_mapping_create(struct cump_memory *memory, uint64_t size, enum cump_size_class size_class,
+                        cump_id *segment, struct cump_wait *wait);
+
+/* Unmaps the segments that have been retired. */
+void cump_mappings_sweep(void);
+void cump_mappings_resume_child(void);
+
+/* Copies with several threads where that pays. */
+struct cump_extent {
+    char *to;
+    const char *from;
+    size_t bytes;
+};
+void cump_host_copy(const struct cump_extent *extents, size_t count, bool may_use_team);
+
+/* The OpenMP runtime of a framework, whose threads can copy that framework's tensors. */
+struct cump_team {
+    void (*parallel)(void (*run)(void *), void *argument, unsigned threads, unsigned flags);
+    int (*max_threads)(void), (*size)(void), (*rank)(void);
+};
+void cump_host_use_team(const struct cump_team *team);
+
+#endif

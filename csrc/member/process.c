@@ -1,0 +1,255 @@
+#include "process.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "ledger/descriptor.h"
+#include "ledger/status.h"
+#include "ledger/wait.h"
+#include "protocol.h"
+
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+
+enum {
+    STAT_PARENT = 4,
+    STAT_FLAGS = 9,
+    STAT_THREADS = 20,
+    STAT_EXIT_CODE = 52
+}; /* fields of /proc/PID/stat */
+
+#define FORKED_WITHOUT_EXEC 0x40
+
+static int spawn(char *const argv[], char *const env[], posix_spawn_file_actions_t *actions, short flags)
+{
+    sigset_t none;
+    sigemptyset(&none);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setflags(&attributes, (short)(flags | POSIX_SPAWN_SETSIGMASK));
+    pid_t pid = 0;
+    int result = posix_spawn(&pid, argv[0], actions, &attributes, argv, env);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(actions);
+    if (result == 0)
+        return pid;
+    errno = result;
+    int status = cump_status_of_errno("posix_spawn");
+    cump_status_append(" (%s)", argv[0]);
+    return status;
+}
+
+/* C libraries often leave out close-on-exec, and a child that held their sockets would keep them open. */
+static int close_inheritable(posix_spawn_file_actions_t *actions, const int *keep_fds, size_t keep_count)
+{
+    DIR *open_fds = opendir("/proc/self/fd");
+    if (!open_fds)
+        return errno;
+    int result = 0;
+    for (struct dirent *entry = readdir(open_fds); entry && result == 0; entry = readdir(open_fds)) {
+        int fd = (int)strtol(entry->d_name, NULL, 10);
+        bool is_stray = fd > STDERR_FILENO && fcntl(fd, F_GETFD) == 0;
+        for (size_t i = 0; i < keep_count && is_stray; i++)
+            is_stray = keep_fds[i] != fd;
+        if (is_stray)
+            result = posix_spawn_file_actions_addclose(actions, fd);
+    }
+    closedir(open_fds);
+    return result;
+}
+
+int cump_launch(char *const argv[], char *const env[], const int *keep_fds, size_t keep_count)
+{
+    /* Copying a descriptor away and back clears close-on-exec in the child alone, on any C library. */
+    int spare = STDERR_FILENO + 1;
+    for (size_t i = 0; i < keep_count; i++)
+        spare = CUMP_MAX(spare, keep_fds[i] + 1);
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    int result = close_inheritable(&actions, keep_fds, keep_count);
+    for (size_t i = 0; i < keep_count && result == 0; i++) {
+        result = posix_spawn_file_actions_adddup2(&actions, keep_fds[i], spare);
+        if (result == 0)
+            result = posix_spawn_file_actions_adddup2(&actions, spare, keep_fds[i]);
+    }
+    if (result == 0 && keep_count > 0)
+        result = posix_spawn_file_actions_addclose(&actions, spare);
+    if (result == 0)
+        return spawn(argv, env, &actions, 0);
+    posix_spawn_file_actions_destroy(&actions);
+    errno = result == EBADF ? EMFILE : result; /* the spare number is past the limit */
+    return cump_status_of_errno("posix_spawn_file_actions");
+}
+
+int cump_launch_keeper(const char *program, const char *address, pid_t anchor, int listener)
+{
+    /* A copy above the target number, so that dup2 always clears close-on-exec. */
+    int copy = fcntl(listener, F_DUPFD_CLOEXEC, CUMP_KEEPER_LISTEN_FD + 1);
+    if (copy < 0)
+        return cump_status_of_errno("fcntl");
+    char anchor_text[16];
+    (void)snprintf(anchor_text, sizeof anchor_text, "%d", anchor);
+    char *const argv[] = {(char *)program, (char *)address, anchor_text, NULL};
+
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, copy, CUMP_KEEPER_LISTEN_FD);
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
+    int pid = spawn(argv, environ, &actions, POSIX_SPAWN_SETSID);
+    close(copy);
+    if (pid < 0)
+        return pid;
+    /* It forks at once, so that the job never has the keeper for a child. */
+    while (waitpid(pid, NULL, 0) < 0 && errno == EINTR)
+        continue;
+    return CUMP_OK;
+}
+
+int cump_pidfd_open(pid_t pid)
+{
+    int fd = (int)syscall(SYS_pidfd_open, pid, 0);
+    if (fd < 0 && errno == EPERM)
+        errno = ENOSYS; /* a seccomp filter older than the call */
+    return fd;
+}
+
+bool cump_process_read(pid_t pid, struct cump_process_state *state)
+{
+    char text[2048];
+    (void)snprintf(text, sizeof text, "/proc/%d/stat", pid);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t length = read(fd, text, sizeof text - 1);
+    close(fd);
+    text[CUMP_MAX(length, 0)] = '\0';
+    char *at = strrchr(text, ')'); /* the name may hold anything */
+    if (!at || strlen(at) < 4)
+        return false;
+
+    bool is_zombie = at[2] == 'Z' || at[2] == 'X';
+    *state = (struct cump_process_state){0};
+    at += 3;
+    for (int field = STAT_PARENT; field <= STAT_EXIT_CODE; field++) {
+        long long value = strtoll(at, &at, 10);
+        if (field == STAT_PARENT)
+            state->parent = (pid_t)value;
+        else if (field == STAT_FLAGS) /* no flags at all: a sandbox that does not say */
+            state->is_forked = value == 0 || value & FORKED_WITHOUT_EXEC;
+        else if (field == STAT_THREADS)
+            state->has_ended = is_zombie && value <= 1;
+        else if (field == STAT_EXIT_CODE)
+            state->wait_status = (int)value;
+    }
+    return true;
+}
+
+bool cump_process_has_ended(pid_t pid)
+{
+    struct cump_process_state state;
+    return cump_process_read(pid, &state) ? state.has_ended : kill(pid, 0) < 0 && errno == ESRCH;
+}
+
+struct pid_list {
+    pid_t *pids;
+    size_t count;
+};
+
+static bool list_has(const struct pid_list *list, pid_t pid)
+{
+    for (size_t i = 0; i < list->count; i++)
+        if (list->pids[i] == pid)
+            return true;
+    return false;
+}
+
+/* Stops the process, so that it can neither start another nor reap one and free its pid. */
+static bool list_capture(struct pid_list *list, pid_t pid)
+{
+    pid_t *pids = realloc(list->pids, (list->count + 1) * sizeof *pids);
+    if (!pids)
+        return false;
+    list->pids = pids;
+    list->pids[list->count++] = pid;
+    if (pid != getpid())
+        kill(pid, SIGSTOP);
+    return true;
+}
+
+static bool capture_children(struct pid_list *list)
+{
+    DIR *proc = opendir("/proc");
+    if (!proc)
+        return false;
+    bool has_grown = false;
+    for (struct dirent *entry; (entry = readdir(proc));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        struct cump_process_state state;
+        if (pid > 0 && !list_has(list, pid) && cump_process_read(pid, &state) && list_has(list, state.parent))
+            has_grown |= list_capture(list, pid);
+    }
+    closedir(proc);
+    return has_grown;
+}
+
+void cump_process_kill_tree(pid_t root)
+{
+    struct pid_list list = {0};
+    if (list_capture(&list, root))
+        while (capture_children(&list))
+            continue;
+    for (size_t i = list.count; i > 1; i--)
+        kill(list.pids[i - 1], SIGKILL);
+    free(list.pids);
+    kill(root, SIGKILL);
+}
+
+struct lifeline {
+    struct cump_descriptor descriptor;
+    pid_t parent;
+};
+
+static void *watch(void *argument)
+{
+    struct lifeline lifeline = *(struct lifeline *)argument;
+    free(argument);
+    struct pollfd watched = {.fd = cump_descriptor_get(&lifeline.descriptor), .events = POLLIN};
+    /* A poll goes by number: once that has passed to another file, it may never return by itself. */
+    for (bool has_fired = false; watched.fd >= 0 && !has_fired;) {
+        has_fired = poll(&watched, 1, CUMP_SECOND / CUMP_MS) > 0;
+        watched.fd = cump_descriptor_get(&lifeline.descriptor);
+    }
+    while (watched.fd < 0 && getppid() == lifeline.parent)
+        cump_sleep(CUMP_RECHECK);
+    cump_process_kill_tree(getpid());
+    return NULL;
+}
+
+int cump_process_die_with(int fd)
+{
+    struct lifeline *argument = malloc(sizeof *argument);
+    if (!argument)
+        return cump_status_of_errno("malloc");
+    cump_descriptor_keep(&argument->descriptor, fd);
+    argument->parent = getppid();
+    pthread_t thread;
+    int status = cump_thread_start(&thread, watch, argument);
+    if (status == CUMP_OK)
+        pthread_detach(thread);
+    else
+        free(argument);
+    return status;
+}

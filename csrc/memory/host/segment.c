@@ -1,0 +1,129 @@
+/* Host segments are memfds: they have no name to leave behind, and no /dev/shm to outgrow. */
+#include "member/mapping.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define UNKNOWN UINT64_MAX
+#define KIB 1024U
+
+/* The number after `key` in a small text file. */
+static uint64_t read_figure(const char *folder, const char *file, const char *key)
+{
+    char text[8192];
+    (void)snprintf(text, sizeof text, "%s/%s", folder, file);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return UNKNOWN;
+    ssize_t length = read(fd, text, sizeof text - 1);
+    close(fd);
+    text[CUMP_MAX(length, 0)] = '\0';
+    const char *start = strstr(text, key);
+    if (!start)
+        return UNKNOWN;
+    start += strlen(key);
+    char *end = NULL;
+    uint64_t figure = strtoull(start, &end, 10);
+    return end == start ? UNKNOWN : figure;
+}
+
+/* What a control group can still take, counting the file cache that it can drop. */
+static uint64_t group_headroom(const char *folder, const char *limit_file, const char *usage_file,
+                               const char *const cache_keys[2])
+{
+    uint64_t limit = read_figure(folder, limit_file, "");
+    uint64_t usage = limit == UNKNOWN ? UNKNOWN : read_figure(folder, usage_file, "");
+    if (usage == UNKNOWN)
+        return UNKNOWN;
+    for (int i = 0; i < 2; i++) {
+        uint64_t cache = read_figure(folder, "memory.stat", cache_keys[i]);
+        usage -= cache == UNKNOWN ? 0 : CUMP_MIN(cache, usage);
+    }
+    return limit - CUMP_MIN(usage, limit);
+}
+
+/* The tightest of this process's version 2 control group and those above it. */
+static uint64_t unified_headroom(void)
+{
+    static const char root[] = "/sys/fs/cgroup";
+    static const char *const cache_keys[] = {"\ninactive_file ", "\nactive_file "};
+    char folder[1024];
+    char line[sizeof folder - sizeof root];
+    (void)snprintf(folder, sizeof folder, "%s", root);
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    while (groups && fgets(line, sizeof line, groups))
+        if (strncmp(line, "0::", 3) == 0)
+            (void)snprintf(folder, sizeof folder, "%s%.*s", root, (int)strcspn(line + 3, "\n"), line + 3);
+    if (groups)
+        (void)fclose(groups);
+
+    uint64_t least = UNKNOWN;
+    for (char *end = folder + strlen(folder); end && end >= folder + strlen(root);
+         end = strrchr(folder, '/')) {
+        *end = '\0';
+        uint64_t headroom = group_headroom(folder, "memory.max", "memory.current", cache_keys);
+        least = CUMP_MIN(least, headroom);
+    }
+    return least;
+}
+
+static uint64_t available_bytes(void)
+{
+    static const char *const cache_keys[] = {"total_inactive_file ", "total_active_file "};
+    uint64_t kib = read_figure("/proc", "meminfo", "MemAvailable:");
+    uint64_t machine = kib == UNKNOWN ? UNKNOWN : kib * KIB;
+    uint64_t unified = unified_headroom();
+    uint64_t legacy =
+        group_headroom("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", cache_keys);
+    return CUMP_MIN(machine, CUMP_MIN(unified, legacy));
+}
+
+static int create(struct cump_memory *memory, uint64_t *size)
+{
+    (void)memory;
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    *size = (*size + page - 1) / page * page;
+    /* Past this the kernel would not refuse: it would kill a process. */
+    uint64_t available = available_bytes();
+    if (*size > available)
+        return CUMP_FAIL(CUMP_NO_MEMORY, "the host has only %.1f MiB available",
+                         (double)available / KIB / KIB);
+
+    int fd = memfd_create("cump-segment", MFD_CLOEXEC);
+    if (fd < 0)
+        return cump_status_of_errno("memfd_create");
+    /* In steps, because a signal undoes the whole of one call. */
+    const uint64_t step = 8ULL * KIB * KIB;
+    for (uint64_t done = 0; done < *size;) {
+        uint64_t bytes = CUMP_MIN(step, *size - done);
+        if (fallocate(fd, 0, (off_t)done, (off_t)bytes) == 0) {
+            done += bytes;
+        } else if (errno != EINTR) {
+            int status = cump_status_of_errno("fallocate");
+            close(fd);
+            return status;
+        }
+    }
+    return fd;
+}
+
+static int map(struct cump_mapping *mapping, int fd, bool is_new)
+{
+    int flags = MAP_SHARED | (is_new ? MAP_POPULATE : 0);
+    mapping->base = mmap(NULL, mapping->size, PROT_READ | PROT_WRITE, flags, fd, 0);
+    return mapping->base == MAP_FAILED ? cump_status_of_errno("mmap") : CUMP_OK;
+}
+
+static void unmap(const struct cump_mapping *mapping)
+{
+    munmap(mapping->base, mapping->size);
+}
+
+static const struct cump_memory_ops host_ops = {.create = create, .map = map, .unmap = unmap};
+
+struct cump_memory cump_host_memory = {.ops = &host_ops, .ordinal = CUMP_HOST, .arena = CUMP_HOST_ARENA};

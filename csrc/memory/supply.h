@@ -1,0 +1,25 @@
+/* Finds memory for a block: in its arena, by waiting for a reader's fence, or by growing the arena. */
+#ifndef CUMP_SUPPLY_H
+#define CUMP_SUPPLY_H
+
+#include "member/lease.h"
+
+/* Gives `owner` a hold on a new block. Called with the ledger's lock and nothing uncommitted. It may
+ * unlock meanwhile, and returns with the lock only if it succeeds. */
+int cump_supply_block(struct cump_memory *memory, uint64_t bytes, cump_ref owner, cump_ref *hold,
+                      struct cump_wait *wait);
+
+/* A block of this process's own. */
+int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_lease **lease,
+                      struct cump_wait *wait);
+
+/* Makes a block of another library's shared file. It is not mapped here. */
+int cump_supply_foreign(int fd, uint64_t size, struct cump_lease **lease, struct cump_wait *wait);
+
+/* Returns every idle segment of the domain to the system. */
+int cump_supply_trim(struct cump_wait *wait);
+
+/* What is tried before a request is refused: let readers' fences pass, then give back idle segments. */
+int cump_supply_make_room(struct cump_wait *wait);
+
+#endif

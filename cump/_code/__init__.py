@@ -1,0 +1,1 @@
+"""Sending functions and classes, by value where the other side cannot import them."""

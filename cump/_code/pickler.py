@@ -1,0 +1,242 @@
+"""Picklers for messages that carry code.
+
+A function or class that the other side can import goes by name. Anything else goes by value: a lambda, a
+closure, a local class, and whatever a notebook, a REPL or an unguarded script defines.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from cump._code import functions, namespaces, teardown
+from cump._code.fingerprint import IMMUTABLE, fingerprint
+from cump._code.namespaces import MAIN_NAMES, Namespace
+from cump._transport import frameworks
+from cump._transport.pickling import MessagePickling
+
+_CachedFunction = type(functools.cache(len))
+
+# Classes sent to workers by value. Whoever sends one keeps it for as long as an instance may come back.
+_sent_classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+# By thread, those that their sender has yet to take with `claim_classes`.
+_unclaimed: dict[int, set[type]] = {}
+teardown.register(_unclaimed.clear)
+_class_tokens: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
+# Classes received from the parent, with the fingerprint of the attributes that came with them last.
+_received_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+
+
+def claim_classes() -> set[type] | None:
+    """The classes that this thread has pickled by value since its last call, for the caller to keep."""
+    return _unclaimed.pop(threading.get_ident(), None)
+
+
+@contextlib.contextmanager
+def claiming_classes() -> Iterator[set[type]]:
+    """Gives a set that receives the classes that this thread pickles by value inside the block."""
+    earlier = claim_classes()
+    classes = _unclaimed[threading.get_ident()] = set()
+    try:
+        yield classes
+    finally:
+        claim_classes()
+        if earlier is not None:
+            _unclaimed[threading.get_ident()] = earlier
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Chooses between name and value. A subclass says what by value means in its direction."""
+
+    has_same_main = False  # Whether the other side has all of __main__, as after a fork.
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is not FunctionType and kind is not _CachedFunction and not issubclass(kind, type):
+            return NotImplemented
+        if _goes_by_name(obj, self.has_same_main):
+            return NotImplemented
+        if kind is _CachedFunction:
+            return functions.reduce_cached(obj)
+        if kind is not FunctionType:
+            return self._reduce_class(obj)
+        name = obj.__globals__.get("__name__")
+        if _is_importable(name) and vars(sys.modules[name]) is obj.__globals__:
+            return functions.reduce(obj, name)
+        return self._reduce_function(obj)
+
+    def dump(self, obj: object) -> None:
+        self._this_message: dict[object, Any] = {}
+        self._suspects: list[str] = []  # Globals that may be the cause if pickling fails.
+        try:
+            pickle.Pickler.dump(self, obj)
+        except Exception as error:
+            if self._suspects and sys.version_info >= (3, 11):
+                error.add_note(
+                    "A function goes to a worker with the globals that it reads. Check "
+                    f"{', '.join(self._suspects)}, and create in the worker whatever can't be pickled."
+                )
+            raise
+        finally:
+            self._this_message.clear()
+
+    def _reduce_class(self, cls: type) -> Any:
+        return super().reducer_override(cls)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        """Give the function a private copy of the globals that it reads."""
+        source = function.__globals__
+        private = {name: source[name] for name in ("__name__", "__package__") if name in source}
+        shipped = [(name, value, None) for name, value in functions.globals_read(function).items()]
+        return functions.reduce(function, self._this_message.setdefault(id(source), private), shipped)
+
+
+class Call:
+    """Pickles as the result of a call."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class _ShareRule:
+    """Changes how tensors travel from the point in the message where it is pickled."""
+
+    def __init__(self, pickler: Any, share: bool | None) -> None:
+        self._pickler = pickler
+        self._share = share
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._pickler.share = self._share
+        return int, ()
+
+
+class ToWorker(_CodePickler):
+    share: bool | None
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        name = function.__globals__.get("__name__")
+        if name not in MAIN_NAMES and vars(sys.modules.get(name or "", sys)) is not function.__globals__:
+            return super()._reduce_function(function)  # Generated code, such as a named tuple's.
+        namespace = namespaces.of(function.__globals__)
+        shipped = [
+            (name, value, self._fingerprint(namespace, name, value))
+            for name, value in functions.globals_read(function).items()
+            if not namespace.workers_import(name)
+        ]
+        return functions.reduce(function, namespace, self._as_snapshot(shipped))
+
+    def _reduce_class(self, cls: type) -> Any:
+        reduced = super()._reduce_class(cls)
+        if reduced is NotImplemented or len(reduced) < 6:  # A built-in type with no importable name.
+            return reduced
+        make, arguments, state, _, _, fill = reduced
+        token = _class_tokens.setdefault(cls, os.urandom(12))
+        _sent_classes[token] = cls
+        _unclaimed.setdefault(threading.get_ident(), set()).add(cls)
+        main = namespaces.main()
+        home = (main, fingerprint(cls)) if main.values.get(cls.__qualname__) is cls else None
+        whole_state = (fill, self._as_snapshot(state), fingerprint(state), home)
+        return _make_class, (token, make, arguments), whole_state, None, None, _fill_class
+
+    def _fingerprint(self, namespace: Namespace, name: str, value: object) -> Any:
+        if (key := (namespace.token, name)) not in self._this_message:
+            self._this_message[key] = fingerprint(value)
+            if self._this_message[key] is None and not isinstance(value, IMMUTABLE):
+                self._suspects.append(repr(name))
+        return self._this_message[key]
+
+    def _as_snapshot(self, value: object) -> object:
+        """Only arguments are shared unasked: each worker has its own copy of a global's tensors."""
+        if not self.share:
+            return value
+        return Call(operator.getitem, (_ShareRule(self, None), value, _ShareRule(self, True)), 1)
+
+
+class ToParent(_CodePickler):
+    """Leaves the parent's globals and classes as they are. It knows nothing of tensors or handles."""
+
+    def _reduce_class(self, cls: type) -> Any:
+        if cls in _received_classes:
+            return _sent_class, (_class_tokens[cls], cls.__qualname__)
+        return super()._reduce_class(cls)
+
+
+class TaskPickler(MessagePickling, ToWorker):
+    """For messages from a parent to its workers."""
+
+
+class HostArgumentsPickler(TaskPickler):
+    """For a worker that sees no GPU, where an ordinary CUDA tensor can only be a snapshot."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not (self.share and frameworks.is_on_gpu(obj)):
+            return super().reducer_override(obj)
+        self.share = None
+        try:
+            return super().reducer_override(obj)
+        finally:
+            self.share = True
+
+
+class ReplyPickler(MessagePickling, ToParent):
+    """For messages from a worker to its parent."""
+
+
+def _is_importable(module_name: Any) -> bool:
+    if module_name in MAIN_NAMES or module_name not in sys.modules:
+        return False
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return not by_value or not any(f"{module_name}.".startswith(f"{name}.") for name in by_value)
+
+
+def _goes_by_name(obj: Any, has_same_main: bool) -> bool:
+    module_name, qualified_name = getattr(obj, "__module__", None), obj.__qualname__
+    found = sys.modules.get(module_name or "")
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    if found is not obj:
+        return False
+    if module_name in MAIN_NAMES:
+        return has_same_main or namespaces.main().workers_can_look_up(qualified_name)
+    return _is_importable(module_name)
+
+
+def _make_class(token: bytes, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    cls = make(*arguments)  # cloudpickle returns the class that it made before, if there is one.
+    _class_tokens[cls] = token
+    _received_classes.setdefault(cls, None)
+    return cls
+
+
+def _fill_class(cls: type, whole_state: tuple[Any, ...]) -> None:
+    fill, state, digest, home = whole_state
+    # Filling it again would undo what an initializer has stored on the class.
+    if digest is None or digest != _received_classes[cls]:
+        fill(cls, state)
+        _received_classes[cls] = digest
+    if home:  # With the class under its name, plain pickling can send its instances to the parent.
+        namespace, class_digest = home
+        namespace.merge(cls.__qualname__, cls, class_digest)
+
+
+def _sent_class(token: bytes, name: str) -> type:
+    if (cls := _sent_classes.get(token)) is None:
+        raise pickle.UnpicklingError(
+            f"a worker returned the class {name}, or an instance of it, that it had kept from an earlier "
+            "task. The class no longer exists in this process: keep a reference to it"
+        )
+    return cls

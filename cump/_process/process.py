@@ -1,0 +1,131 @@
+"""Process: a worker with the interface of multiprocessing.Process."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing import process, util
+from typing import Any, ClassVar
+
+from cump._code.pickler import HostArgumentsPickler, TaskPickler
+from cump._process import settings, tree, uncaught
+from cump._process.death import Death
+from cump._process.popen import ForkedPopen, Popen
+
+
+class Process(process.BaseProcess):
+    """A process that starts in a fresh interpreter, may have children, and dies with its parent.
+
+    The first arguments are those of `multiprocessing.Process`. The target may be a lambda, a closure or a
+    function from a notebook, and tensors among its arguments are shared with it.
+
+    Args:
+        device: The worker's current GPU, numbered as in this process, or "cpu" to hide every GPU from it.
+            By default it inherits this process's.
+        env: Environment variables to set in the worker. A value of None removes one.
+        threads: The number of threads for its OpenMP and BLAS libraries, torch included.
+    """
+
+    # For cump.multiprocessing: a non-daemon outlives its parent, and prints what the standard one prints.
+    _like_stdlib: ClassVar[bool] = False
+    _supervised: ClassVar[bool] = False
+    _pickler: ClassVar[type[TaskPickler]] = TaskPickler
+    _host_pickler: ClassVar[type[TaskPickler]] = HostArgumentsPickler
+    _start_method: str | None = None  # The default start method in the worker; None keeps the parent's.
+    _was_daemon = False  # Set in the worker itself.
+
+    _popen: Popen | None
+    _config: dict[str, Any]
+    _parent_pid: int
+
+    def __init__(
+        self,
+        group: None = None,
+        target: Callable[..., object] | None = None,
+        name: str | None = None,
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        daemon: bool | None = None,
+        device: object = None,
+        env: Mapping[str, str | None] | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if target is not None and not callable(target):
+            raise TypeError(f"target must be callable, not {target!r}: pass the function without calling it")
+        if callable(group):
+            raise TypeError("the first argument of Process is `group`: pass the function as target=")
+        super().__init__(group, target, name, settings.arguments("args", args), kwargs or {}, daemon=daemon)
+        self._cump_settings = settings.checked(device, env, threads)
+
+    @property
+    def daemon(self) -> bool:
+        """Whether the process is terminated, instead of joined, when its parent exits."""
+        return bool(self._config.get("daemon", self._was_daemon))
+
+    @daemon.setter
+    def daemon(self, daemonic: bool) -> None:
+        assert self._popen is None, "process has already started"
+        self._config["daemon"] = daemonic
+
+    @property
+    def sentinel(self) -> int:
+        """A descriptor that becomes readable when the process ends."""
+        first = super().sentinel
+        return self._popen.sentinel if self._popen else first
+
+    @property
+    def _dies_with_parent(self) -> bool:
+        return self.daemon or not self._like_stdlib
+
+    @staticmethod
+    def _Popen(worker: Process) -> Popen:
+        _end_workers_at_exit()
+        worker._cump_settings = worker._cump_settings.with_inherited_device()
+        return (ForkedPopen if worker._cump_settings.preload else Popen)(worker)
+
+
+class SupervisedProcess(Process):
+    """A worker that leaves the reporting of its failure to its parent."""
+
+    _supervised = True
+
+    def __init__(
+        self,
+        placement: settings.Settings,
+        target: Callable[..., object],
+        args: Iterable[Any] = (),
+        *,
+        name: str | None = None,
+        daemon: bool | None = None,
+    ) -> None:
+        super().__init__(target=target, name=name, args=args, daemon=daemon)
+        self._cump_settings = placement
+
+    def release(self) -> None:
+        """Free an ended worker's descriptors. Unlike `close`, this leaves its pid and exit code readable."""
+        assert self._popen is not None
+        self._popen.close()
+
+    def death(self) -> Death:
+        """Wait for the worker's end, and describe it."""
+        self.join()
+        assert self._popen is not None
+        return self._popen.death()
+
+
+_exit_hook: tuple[int, util.Finalize[Any]] | None = None
+
+
+def _end_workers_at_exit() -> None:
+    """Arrange for `_end_workers` to run just before multiprocessing joins this process's children."""
+    global _exit_hook
+    if not _exit_hook or _exit_hook[0] != os.getpid() or not _exit_hook[1].still_active():
+        _exit_hook = (os.getpid(), util.Finalize(None, _end_workers, exitpriority=0))
+
+
+def _end_workers() -> None:
+    """End the daemons, even one that ignores SIGTERM; and after an uncaught exception, every worker."""
+    crashed = uncaught.exception() is not None
+    workers = [p for p in process.active_children() if isinstance(p, Process) and p._dies_with_parent]
+    tree.end([worker for worker in workers if crashed or worker.daemon])

@@ -1,0 +1,248 @@
+"""The two halves of a queue, which Queue, Broadcast and Subscription are made of."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import queue
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
+
+from cump import _core
+from cump._errors import OutOfMemoryError, ProducerDied, ShutDown
+from cump._transport import devices, domain, handles
+from cump._transport.memory import retry_with_room
+
+if TYPE_CHECKING:
+    from cump._transport.pickling import MessagePickling
+
+_E = TypeVar("_E", bound="Endpoint")
+
+_OVERFLOW = {"block": 0, "drop_oldest": _core.DROP_OLDEST}
+_LARGEST_LIMIT = 2**62
+
+
+class _Closed:
+    """Takes the place of a closed handle."""
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise ValueError(f"{self._description} is closed")
+
+    __getattr__ = __getitem__ = __setitem__ = _refuse
+
+
+def _rebuild(kind: type[_E], handle: _core.Handle) -> _E:
+    endpoint = kind.__new__(kind)
+    endpoint._attach(handle)
+    return endpoint
+
+
+class Endpoint:
+    _handle: _core.Handle
+    _LOCAL: ClassVar = ("_handle", "_target")  # Attributes that don't travel.
+
+    def _attach(self, handle: _core.Handle) -> None:
+        self._handle = handles.intern(handle)
+
+    def _become_reader(self) -> None:
+        """Look for a message. A child that was given the handle counts as a producer until it does."""
+        self._handle.await_message(0, False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._handle.id  # noqa: B018 (raises if closed)
+        state = {name: value for name, value in vars(self).items() if name not in self._LOCAL}
+        return _rebuild, (type(self), handles.portable(self._handle)), state or None
+
+    def qsize(self) -> int:
+        """The number of undelivered messages, including any whose GPU copy has yet to run."""
+        return self._handle.read()[0]
+
+    def empty(self) -> bool:
+        return self.qsize() == 0
+
+    def full(self) -> bool:
+        return bool(self._handle.read()[2])
+
+    @property
+    def dropped(self) -> int:
+        """How many messages were evicted by overflow="drop_oldest", or lost with a killed sender."""
+        return self._handle.read()[1]
+
+    def close(self) -> None:
+        """Give up this handle. Other handles, and the messages, are not affected."""
+        self._handle = cast(_core.Handle, _Closed(f"{type(self).__name__} {self!r}"))
+
+    @property
+    def _closed(self) -> bool:
+        return isinstance(self._handle, _Closed)
+
+    def join_thread(self) -> None:
+        """Wait until this process's GPU copies have run. There is no feeder thread, and exiting does this."""
+        _core.flush()
+
+    def cancel_join_thread(self) -> None:
+        """Do nothing: exiting never waits for a reader."""
+
+
+def _count(value: Any, what: str) -> int:
+    try:
+        return min(operator.index(value), _LARGEST_LIMIT)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {value!r}") from None
+
+
+class Writer(Endpoint):
+    _share: bool | None
+    _place: devices.Place | None = None
+    _target: int | None = None  # `_place` as this process numbers it, once known.
+
+    def _open(
+        self,
+        flags: int,
+        maxsize: int,
+        max_bytes: int | None,
+        overflow: str,
+        device: Any,
+        share: bool | None,
+        name: str | None,
+    ) -> None:
+        maxsize = max(_count(maxsize, "maxsize"), 0)
+        if max_bytes is not None and (max_bytes := _count(max_bytes, "max_bytes")) <= 0:
+            raise ValueError(f"max_bytes must be positive or None, not {max_bytes}")
+        if not isinstance(overflow, str) or overflow not in _OVERFLOW:
+            raise ValueError(f"overflow must be 'block' or 'drop_oldest', not {overflow!r}")
+        if share is not None and not isinstance(share, bool):
+            raise TypeError(f"share must be True, False or None, not {share!r}")
+        digest = b"" if name is None else domain.digest_of(name)
+        self._share = share
+        self._place = None if device is None else devices.Place.of(device)
+
+        kind = "Broadcast" if flags & _core.BROADCAST else "Queue"
+        where = self._place and devices.name(self._place.ordinal)
+        summary = f"{kind}({maxsize=}, {max_bytes=}, {overflow=}, device={where!r}, {share=})"
+        label = (name or "").replace("\0", "?").encode(errors="replace")
+        domain.ensure()
+        handle = _core.new_queue(maxsize, max_bytes or 0, flags | _OVERFLOW[overflow], digest, label, summary)
+        if handle.summary != summary:
+            raise ValueError(
+                f"the name {name!r} is taken by {handle.summary}, which conflicts with {summary}; "
+                "give the same options in every process"
+            )
+        self._attach(handle)
+
+    def _device(self) -> int | None:
+        if self._target is None and self._place:
+            self._target = self._place.here()
+        return self._target
+
+    def put(self, obj: Any, block: bool = True, timeout: float | None = None, *, share: Any = ...) -> None:
+        """Send `obj`. Its tensors, unless shared, are copied as the current stream will leave them."""
+        if share is ...:
+            share = self._share
+        self._send(obj, (timeout if block else 0, share, self._place and self._device(), None))
+
+    def _send(self, obj: Any, how: tuple[Any, ...]) -> None:
+        try:
+            self._handle[how] = obj  # Not a call, after which a signal's handler could still raise.
+        except OutOfMemoryError:
+            retry_with_room(self._handle.__setitem__, how, obj)
+
+    def _put(self, obj: Any, *, pickler: type[MessagePickling]) -> None:
+        # Not repeated when memory is out: pickling for a child hands over tickets and descriptors.
+        self._handle[None, self._share, self._device(), pickler] = obj
+
+    def put_nowait(self, obj: Any) -> None:
+        self.put(obj, False)
+
+    def put_many(
+        self, objs: Iterable[Any], block: bool = True, timeout: float | None = None, *, share: Any = ...
+    ) -> None:
+        """Put each as a message of its own, within one timeout. An error's `sent` says how many went."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        sent = 0
+        try:
+            for obj in objs:
+                self.put(obj, block, None if deadline is None else deadline - time.monotonic(), share=share)
+                sent += 1
+        except BaseException as error:
+            with contextlib.suppress(AttributeError):
+                vars(error)["sent"] = sent
+            raise
+
+    async def aput(self, obj: Any, *, share: Any = ...) -> None:
+        """As `put`, without blocking the event loop. If cancelled, it has sent nothing."""
+        from cump._transport.aio import until
+
+        while True:
+            try:
+                return self.put(obj, False, share=share)
+            except queue.Full as full:
+                nbytes = getattr(full, "_nbytes", 0)
+            await until(self._handle.await_room, nbytes)
+
+    def shutdown(self) -> None:
+        """Refuse all further puts, in every process. Readers get what is left, and then ShutDown."""
+        self._handle.command(_core.SHUT_DOWN)
+
+
+class Reader(Endpoint):
+    _reports_deaths: ClassVar[bool] = True
+
+    def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
+        """Take the next message. Its tensors are complete, and can be used on any stream."""
+        how = (
+            timeout if block else 0,
+            None if device is None else devices.parse(device),
+            self._reports_deaths,
+        )
+        try:
+            return self._handle[how]  # Not a call, after which a signal's handler could still raise.
+        except OutOfMemoryError as error:
+            return self._read_again(error, how)
+
+    def _read_again(self, error: OutOfMemoryError, how: tuple[Any, ...]) -> Any:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise error  # From unpickling, so the message has been taken.
+        return retry_with_room(self._handle.__getitem__, how)
+
+    def get_nowait(self) -> Any:
+        return self.get(False)
+
+    def get_many(
+        self, max_items: int, block: bool = True, timeout: float | None = None, *, device: Any = None
+    ) -> list[Any]:
+        """Wait for one message as `get` does, and add those that are ready, up to `max_items` in all."""
+        if _count(max_items, "max_items") < 1:
+            raise ValueError(f"max_items must be at least 1, not {max_items}")
+        ordinal = None if device is None else devices.parse(device)
+        how = timeout if block else 0, ordinal, self._reports_deaths, _count(max_items, "max_items")
+        try:
+            messages: list[Any] = self._handle[how]
+        except OutOfMemoryError as error:
+            messages = self._read_again(error, how)
+        return messages
+
+    async def aget(self, *, device: Any = None) -> Any:
+        """As `get`, without blocking the event loop. If cancelled, it has consumed nothing."""
+        from cump._transport.aio import until
+
+        while True:
+            try:
+                return self.get(False, device=device)
+            except ProducerDied:
+                raise
+            except queue.Empty:
+                pass
+            await until(self._handle.await_message, self._reports_deaths)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield messages until the queue is shut down and empty."""
+        while True:
+            try:
+                yield self.get()
+            except ShutDown:
+                return

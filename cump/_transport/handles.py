@@ -1,0 +1,72 @@
+"""How handles and shared memory are pickled.
+
+Inside a message, the message itself holds them. Anywhere else pickling takes a *ticket*, which keeps the
+object alive until unpickling redeems it.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import os
+import threading
+import weakref
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+from cump import _core
+from cump._transport import domain, lifecycle
+
+# One handle for each queue, since it carries this process's role as producer or reader.
+_handles: weakref.WeakValueDictionary[int, _core.Handle] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+def intern(handle: _core.Handle) -> _core.Handle:
+    with _lock:
+        return _handles.setdefault(handle.id, handle)
+
+
+def _redeem_handle(identity: domain.Identity, id: int, ticket: int) -> _core.Handle:
+    domain.adopt(identity)
+    return _core.redeem_handle(id, ticket)
+
+
+def _reduce_handle(handle: _core.Handle) -> tuple[Any, ...]:
+    return _redeem_handle, (domain.ensure(), handle.id, handle.issue_ticket(lifecycle.stand_in()))
+
+
+def _redeem_span(identity: domain.Identity, readonly: bool, *place: int) -> _core.Span:
+    domain.adopt(identity)
+    span = _core.redeem_span(*place)
+    span.readonly = readonly
+    return span
+
+
+def _reduce_span(span: _core.Span) -> tuple[Any, ...]:
+    span.await_stream()  # Outside a message there is no ready word to hold the reader back.
+    ticket = span.issue_ticket(lifecycle.stand_in())
+    return _redeem_span, (domain.ensure(), span.readonly, span.id, ticket, span.offset, span.nbytes)
+
+
+class _ByTicket:
+    def __init__(self, handle: _core.Handle) -> None:
+        self._handle = handle
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce_handle(self._handle)
+
+
+def portable(handle: _core.Handle) -> object:
+    """What to pickle for a handle. A child's goes by ticket even in a message, to count it as a producer."""
+    return handle if get_spawning_popen() is None else _ByTicket(handle)
+
+
+def _forget_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+def install() -> None:
+    copyreg.pickle(_core.Handle, _reduce_handle)
+    copyreg.pickle(_core.Span, _reduce_span)
+    os.register_at_fork(after_in_child=_forget_lock)

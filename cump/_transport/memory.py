@@ -1,0 +1,92 @@
+"""Looking at the domain's memory, giving it back, and running out of it."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from cump import _core
+from cump._errors import OutOfMemoryError
+from cump._transport import domain, frameworks
+
+_T = TypeVar("_T")
+
+_MEMORY_FIELDS = ("device", "segments", "reserved_bytes", "used_bytes", "blocks")
+_QUEUE_FIELDS = ("id", "name", "kind", "size", "bytes", "maxsize", "puts", "gets", "dropped")
+
+
+def stats() -> dict[str, Any]:
+    """Describe the whole domain at one instant: its memory, its queues, and who holds how much."""
+    address, _ = domain.ensure()
+    keeper_pid, tickets, arenas, queue_rows, members = _core.report()
+    memory = [dict(zip(_MEMORY_FIELDS, row, strict=True)) for row in arenas]
+    queues = [dict(zip(_QUEUE_FIELDS, row, strict=True)) for row in queue_rows]
+    for queue in queues:
+        queue["name"] = queue["name"].decode(errors="ignore") or None
+    held: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for pid, sizes in members:
+        if pid:
+            held[pid].update(
+                {row[0]: size for row, size in zip(arenas, memoryview(sizes).cast("Q"), strict=True)}
+            )
+    return {
+        "domain": address,
+        "keeper_pid": keeper_pid,
+        "blocks": sum(arena["blocks"] for arena in memory),
+        "tickets": tickets,
+        "memory": memory,
+        "queues": queues,
+        "processes": [{"pid": pid, "held_bytes": dict(+sizes)} for pid, sizes in sorted(held.items())],
+    }
+
+
+def empty_cache() -> None:
+    """Give every idle segment of the domain back to the system now, rather than within five seconds."""
+    if _core.joined():
+        _core.trim()
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def _who_holds_what() -> str:
+    picture = stats()
+    queues = [queue for queue in picture["queues"] if queue["kind"] != "broadcast"]
+    holders = sorted(
+        (
+            (size, process["pid"], device)
+            for process in picture["processes"]
+            for device, size in process["held_bytes"].items()
+        ),
+        reverse=True,
+    )
+    held = ", ".join(f"pid {pid} holds {_mib(size)} on {device}" for size, pid, device in holders[:8])
+    return (
+        f"{_mib(sum(queue['bytes'] for queue in queues))} is queued in "
+        f"{sum(queue['size'] for queue in queues)} message(s), and {held or 'no process holds any'}. "
+        "Bound the queues with maxsize or max_bytes, and clone() a received tensor that is kept for long"
+    )
+
+
+def retry_with_room(action: Callable[..., _T], *arguments: Any) -> _T:
+    """Repeat what has just run out of memory, after emptying the frameworks' caches."""
+    frameworks.empty_caches()
+    try:
+        return action(*arguments)
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"cump is out of memory: {error}. {_who_holds_what()}") from None
+
+
+def with_room(action: Callable[..., _T], *arguments: Any) -> _T:
+    """Call `action`, and once more if it runs out of memory."""
+    try:
+        return action(*arguments)
+    except OutOfMemoryError:
+        return retry_with_room(action, *arguments)
+
+
+def allocate(nbytes: int, device: int, *, is_shared: bool = True) -> _core.Span:
+    domain.ensure()
+    return with_room(_core.allocate, min(nbytes, 2**63), device, is_shared)
