@@ -6,13 +6,20 @@
 
 typedef int32_t torch_stream_finder(int32_t ordinal, void **stream);
 
-static torch_stream_finder *find_torch_stream; /* atomic, as is the next */
+/* Atomics. */
+static torch_stream_finder *find_torch_stream;
+static bool is_torch_started;
 static PyObject *find_other_streams;
+
+static bool ask_torch(int ordinal, void **stream)
+{
+    torch_stream_finder *find = CUMP_LOAD(find_torch_stream);
+    return find && find(ordinal, stream) == 0;
+}
 
 int cump_py_torch_stream(int ordinal, void **stream)
 {
-    torch_stream_finder *find = CUMP_LOAD(find_torch_stream);
-    return find && find(ordinal, stream) == 0 ? 0 : -1;
+    return CUMP_LOAD(is_torch_started) && ask_torch(ordinal, stream) ? 0 : -1;
 }
 
 static void ask_python(int ordinal, struct cump_current_streams *streams)
@@ -37,7 +44,7 @@ static void ask_python(int ordinal, struct cump_current_streams *streams)
  */
 void cump_py_current_streams(int ordinal, struct cump_current_streams *streams)
 {
-    streams->count = cump_py_torch_stream(ordinal, &streams->handles[0]) == 0;
+    streams->count = ask_torch(ordinal, &streams->handles[0]);
     streams->is_complete = !CUMP_LOAD(find_other_streams);
     if (!streams->is_complete && Py_IsInitialized() && PyGILState_Check())
         ask_python(ordinal, streams);
@@ -72,13 +79,23 @@ static PyObject *expect_unseen_captures(PyObject *module, PyObject *unused)
     Py_RETURN_NONE;
 }
 
-static PyObject *use_torch_streams(PyObject *module, PyObject *address)
+/* From now on, releases heed torch's current stream. Returns whether a torch with CUDA is loaded. */
+static PyObject *use_torch_streams(PyObject *module, PyObject *unused)
 {
     (void)module;
-    void *function = PyLong_AsVoidPtr(address);
-    if (PyErr_Occurred())
-        return NULL;
+    (void)unused;
+    void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void *function = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : NULL;
     CUMP_STORE(find_torch_stream, (torch_stream_finder *)function);
+    return PyBool_FromLong(function != NULL);
+}
+
+/* From now on, C may send torch's CUDA tensors without Python's help. */
+static PyObject *mark_torch_started(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    CUMP_STORE(is_torch_started, true);
     Py_RETURN_NONE;
 }
 
@@ -157,7 +174,8 @@ static PyObject *use_team(PyObject *module, PyObject *path)
 
 PyMethodDef cump_stream_functions[] = {
     {"use_team", use_team, METH_O, NULL},
-    {"use_torch_streams", use_torch_streams, METH_O, NULL},
+    {"use_torch_streams", use_torch_streams, METH_NOARGS, NULL},
+    {"mark_torch_started", mark_torch_started, METH_NOARGS, NULL},
     {"use_other_streams", use_other_streams, METH_O, NULL},
     {"torch_stream", torch_stream, METH_O, NULL},
     {"has_driver", has_driver, METH_NOARGS, NULL},

@@ -79,3 +79,4 @@ def install() -> None:
     lifecycle.install()
     children.install()
     captures.install()
+    frameworks.watch_streams()

@@ -19,9 +19,6 @@ from tests.sim.messages import (
 )
 
 EITHER_GPU = pytest.mark.parametrize("device", [0, 1], ids=["cumps-gpu", "another-gpu"])
-AT_GET = pytest.param(
-    "get", marks=pytest.mark.xfail(strict=True, reason="get does not note CuPy's stream for a host block")
-)
 
 
 def download_one():
@@ -60,7 +57,7 @@ def test_the_context_fence_waits_for_an_upload_on_any_stream(device):
 
 
 @EITHER_GPU
-@pytest.mark.parametrize("known_by", [AT_GET, "release", "record_stream"])
+@pytest.mark.parametrize("known_by", ["get", "release", "record_stream"])
 @simulated(CUMP_RELEASE_FENCE="stream")
 def test_the_stream_fence_waits_for_an_upload_on_a_stream_that_it_knows(device, known_by):
     q = download_one()

@@ -230,6 +230,29 @@ def test_the_stream_fence_holds_a_pinned_block_for_a_recorded_stream_and_for_the
     check_that_a_pinned_block_outlasts_its_upload(drop_on)
 
 
+@pytest.mark.parametrize("current_at", ["get", "release"])
+@in_fresh_interpreter(CUMP_RELEASE_FENCE="stream")
+def test_the_stream_fence_knows_the_streams_of_a_reader_that_gets_only_host_tensors(current_at):
+    import torch
+
+    q, side, target = cump.Queue(), torch.cuda.Stream(), filled(0, "cuda", MIB)
+    usage, default = Usage(), torch.cuda.default_stream()
+    with Children() as children:
+        children.run(put_values, q, "cuda", [1], MIB)
+    with torch.cuda.stream(side if current_at == "get" else default):
+        host = q.get(timeout=PATIENCE, device="cpu")
+    assert host.is_pinned()
+    with torch.cuda.stream(side):
+        slow = stall_stream(2)
+        target.copy_(host, non_blocking=True)
+    with torch.cuda.stream(side if current_at == "release" else default):
+        del host
+    usage.wait_until_released()
+    assert slow.query(), "the block was released before its upload"
+    finish_work("cuda")
+    assert value_of(target) == 1
+
+
 def work_in_a_green_context():
     global green  # It stays current, so it must outlive every tensor.
     from torch.cuda.green_contexts import GreenContext

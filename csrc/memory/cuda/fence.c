@@ -32,10 +32,14 @@ void cump_gpu_hand_out(struct cump_lease *lease)
     CUMP_STORE(lease->is_handed_out, true);
     if (!cump_gpu_fences_streams())
         return;
-    bool is_complete; /* the frameworks that need the GIL note their own streams as they wrap the memory */
-    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu; gpu = cump_gpu_after(gpu))
-        if (may_be_reading(gpu, lease->memory) && !note_current_streams(gpu, lease, &is_complete))
+    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu; gpu = cump_gpu_after(gpu)) {
+        bool is_complete = true;
+        bool is_noted = !may_be_reading(gpu, lease->memory) || note_current_streams(gpu, lease, &is_complete);
+        /* A framework that could not be asked notes its own stream as it wraps a GPU's memory. Host memory
+         * arrives in no such wrapper, and any framework may upload it. */
+        if (!is_noted || (!is_complete && lease->memory == &cump_host_memory))
             CUMP_STORE(lease->needs_drain, true);
+    }
 }
 
 int cump_gpu_note_stream(struct cump_lease *lease, int ordinal, void *stream)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cump import _core
+from cump._imports import after_import
 
 ContainerRule = Callable[[Any, _core.Packer], Any]
 """Tells the packer which tensors inside a value stay on the host. Returns its reduce value, or None."""
@@ -52,6 +53,12 @@ def load(name: str) -> None:
     module = importlib.import_module(f"{__name__}.{name}")
     if name == "cupy":  # A reader on the host imports that adapter without CuPy, so it registers apart.
         module.install()
+
+
+def watch_streams() -> None:
+    """A framework may upload a page-locked message though none of its GPU arrays ever passes through cump."""
+    after_import("torch.cuda", lambda _: _core.use_torch_streams())
+    after_import("cupy", lambda _: load("cupy"))
 
 
 def load_torch_if_imported() -> None:

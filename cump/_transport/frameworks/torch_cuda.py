@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 from typing import Any
@@ -25,16 +24,13 @@ _streams: dict[tuple[int, int], Any] = {}
 @functools.cache
 def start() -> None:
     """Get torch ready to wrap GPU memory, and let C ask it for the current stream."""
-    if torch.version.cuda is None:
+    if not _core.use_torch_streams():
         raise DeviceError("this build of torch has no CUDA; make the queue with device='cpu'")
     _torch.cuda.init()
-    library = ctypes.CDLL(os.path.join(LIBRARIES, "libtorch_cuda.so"))
     _torch.UntypedStorage.resize_ = _resize
     if not _has_own_allocator() or frameworks.fences_streams():
         watch_record_stream()
-    _core.use_torch_streams(
-        ctypes.cast(library.aoti_torch_get_current_cuda_stream, ctypes.c_void_p).value or 0
-    )
+    _core.mark_torch_started()
 
 
 def current_stream(device: int) -> int:
