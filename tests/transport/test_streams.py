@@ -238,7 +238,7 @@ def test_the_stream_fence_knows_the_streams_of_a_reader_that_gets_only_host_tens
     q, side, target = cump.Queue(), torch.cuda.Stream(), filled(0, "cuda", MIB)
     usage, default = Usage(), torch.cuda.default_stream()
     with Children() as children:
-        children.run(put_values, q, "cuda", [1], MIB)
+        children.run(put_values, q, [1], "cuda", MIB)
     with torch.cuda.stream(side if current_at == "get" else default):
         host = q.get(timeout=PATIENCE, device="cpu")
     assert host.is_pinned()
