@@ -13,8 +13,8 @@ from typing import Any
 
 import cloudpickle
 
-import cump
 from cump._code.namespaces import MAIN_NAMES
+from cump._transport.shared import is_shared
 
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, ModuleType)
 
@@ -69,9 +69,9 @@ class _ContentPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _Part, (_serial(obj),)
         # Two shared buffers differ even when their contents are equal.
         if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
-            contents = _tensor_place(obj) if cump.is_shared(obj) else _tensor_contents(torch, obj)
+            contents = _tensor_place(obj) if is_shared(obj) else _tensor_contents(torch, obj)
             return _Part, (_serial(obj), obj.requires_grad, str(obj.device), *contents)
-        if (numpy := sys.modules.get("numpy")) and isinstance(obj, numpy.ndarray) and cump.is_shared(obj):
+        if (numpy := sys.modules.get("numpy")) and isinstance(obj, numpy.ndarray) and is_shared(obj):
             return _Part, (_serial(obj),)
         return NotImplemented
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import linecache
 import marshal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from cump._code.fingerprint import cell_values
 from cump._code.namespaces import Namespace
 from cump._code.script import names_used
+from cump._compat import cpython
 
 _READS_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL")
 _ATTRIBUTES = (
@@ -51,7 +51,8 @@ def reduce(function: FunctionType, home: Home, shipped: object = ()) -> tuple[An
     attributes = {name: getattr(function, name) for name in _ATTRIBUTES}
     # Whatever may refer back to the function goes in the state, which is pickled once the function exists.
     state = (home, shipped, cells, attributes)
-    arguments = (code.marshalled, home, list(_submodules(packages, code.names)), _source(function))
+    source = cpython.fileless_source(function.__code__.co_filename)
+    arguments = (code.marshalled, home, list(_submodules(packages, code.names)), source)
     return _make, arguments, state, None, None, _fill
 
 
@@ -90,16 +91,10 @@ def _submodules(values: Iterable[object], names: frozenset[str]) -> Iterator[Mod
                     yield from _submodules([module], names)
 
 
-def _source(function: FunctionType) -> Any:
-    """The text of a notebook cell, which exists only in linecache, for the worker's tracebacks."""
-    entry: Any = linecache.cache.get(function.__code__.co_filename, ())
-    return entry if len(entry) == 4 and entry[1] is None else None
-
-
 def _make(marshalled: bytes, home: Home, _submodules: object, source: Any) -> FunctionType:
     code = marshal.loads(marshalled)
     if source:
-        linecache.cache[code.co_filename] = source
+        cpython.add_source(code.co_filename, source)
     if isinstance(home, str):
         home = vars(importlib.import_module(home))
     values = home.values if isinstance(home, Namespace) else home

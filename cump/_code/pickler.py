@@ -23,6 +23,7 @@ import cloudpickle
 from cump._code import functions, namespaces, teardown
 from cump._code.fingerprint import IMMUTABLE, fingerprint
 from cump._code.namespaces import MAIN_NAMES, Namespace
+from cump._compat import class_recipes
 from cump._transport import frameworks
 from cump._transport.pickling import MessagePickling
 
@@ -141,9 +142,9 @@ class ToWorker(_CodePickler):
 
     def _reduce_class(self, cls: type) -> Any:
         reduced = super()._reduce_class(cls)
-        if reduced is NotImplemented or len(reduced) < 6:  # A built-in type with no importable name.
+        if not (recipe := class_recipes.recipe(reduced)):  # A built-in type with no importable name.
             return reduced
-        make, arguments, state, _, _, fill = reduced
+        make, arguments, state, fill = recipe
         token = _class_tokens.setdefault(cls, os.urandom(12))
         _sent_classes[token] = cls
         _unclaimed.setdefault(threading.get_ident(), set()).add(cls)

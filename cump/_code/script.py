@@ -7,14 +7,13 @@ import dataclasses
 import dis
 import importlib.util
 import os
-import sys
-import threading
 import tokenize
 import traceback
 from collections.abc import Collection, Iterator
-from multiprocessing import process
 from types import CodeType, ModuleType
 from typing import Any
+
+from cump._compat import cpython, processes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +38,7 @@ def guarded_script(main: ModuleType) -> Script | None:
     file = getattr(main, "__file__", None)
     if not file or (module_name or "").rpartition(".")[2] == "__main__":
         return None
-    path = os.path.normpath(os.path.join(process.ORIGINAL_DIR or "", file))  # type: ignore[attr-defined]
+    path = os.path.normpath(os.path.join(processes.original_folder(), file))
     if not os.path.isfile(path):
         return None
     try:
@@ -101,7 +100,7 @@ def _body_covers(guard: ast.If, line: int) -> bool:
 
 def _running_line(namespace: dict[str, Any]) -> int | None:
     """The line of the module's top level that the main thread is in; None once the module has ended."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = cpython.main_thread_frame()
     stack = list(traceback.walk_stack(frame)) if frame else []
     lines = [n for f, n in stack if f.f_globals is namespace and f.f_code.co_name == "<module>"]
     return lines[-1] if lines else None

@@ -11,12 +11,11 @@ module that they import. So whatever leads from them to the program's objects is
 from __future__ import annotations
 
 import sys
-import typing
 import weakref
 from collections.abc import Callable
-from multiprocessing import process, reduction
 from types import ModuleType
-from typing import Any
+
+from cump._compat import cpython, processes
 
 _releases: list[Callable[[], object]] = []
 
@@ -32,25 +31,16 @@ def _release_all(_: object) -> None:
             release()
 
 
-def _release_process_object() -> None:
-    """A child's process object holds its target and arguments, and may be of the program's own class."""
-    module: Any = process
-    bare = object.__new__(process.BaseProcess)
-    known = ("_name", "_identity", "_config", "_parent_pid", "_popen", "_closed")
-    vars(bare).update({name: getattr(module._current_process, name, None) for name in known})
-    module._current_process = bare
-
-
 def _release_reducers() -> None:
-    reducers = vars(reduction.ForkingPickler)["_extra_reducers"]
+    reducers = cpython.reducers
     for kind, reducer in list(reducers.items()):
         if {kind.__module__, getattr(reducer, "__module__", None)} & {"__main__", "__mp_main__"}:
             del reducers[kind]
 
 
-register(_release_process_object)
+register(processes.release_current_process)
 register(_release_reducers)
-_releases += vars(typing)["_cleanups"]  # Its caches hold each class in an annotation such as Optional[Model].
+_releases += cpython.typing_cache_clearers
 
 # Only sys.modules refers to this module, so it dies as that is emptied.
 _MARKER = f"{__name__}_marker"

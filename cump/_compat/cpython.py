@@ -1,15 +1,25 @@
-"""The private parts of CPython's multiprocessing."""
+"""The private parts of CPython's interpreter, and of multiprocessing's pickler."""
 
 from __future__ import annotations
 
+import _thread
+import linecache
 import sys
+import threading
+import typing
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
 from typing import Any
 
 Reducer = Callable[[Any], Any]
+
+OUTERMOST_CODE = ("<module>", "_run_module_as_main")
+"""The name of a program's outermost frame: for a script, and for `python -m`."""
+BLOCK_INTERRUPTS = "import _signal; _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGINT])"
+"""A first statement for a new interpreter. Importing the public `signal` would give Ctrl-C time to land."""
+typing_cache_clearers: list[Callable[[], object]] = vars(typing)["_cleanups"]
+"""typing's caches hold each class in an annotation such as Optional[Model]."""
 
 
 class _Reducers(dict[type, Reducer]):
@@ -32,20 +42,21 @@ def adjust_reducers(adjust: Callable[[type, Reducer], Reducer]) -> None:
         reducers[kind] = reducer
 
 
-def starting_process(depth: int = sys.maxsize) -> BaseProcess | None:
-    """The process that this thread is starting, if its `start` is among the nearest callers."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and depth > 0:
-        if frame.f_code is BaseProcess.start.__code__:
-            process: BaseProcess = frame.f_locals["self"]
-            return process
-        frame, depth = frame.f_back, depth - 1
-    return None
+def main_thread_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def target_of(process: BaseProcess) -> Any:
-    return getattr(process, "_target", None)
+def start_unlisted_thread(function: Callable[[], object]) -> None:
+    """Start a thread that `threading`, and so whatever has patched it, knows nothing of."""
+    _thread.start_new_thread(function, ())
 
 
-def arguments_of(process: BaseProcess) -> tuple[Any, ...]:
-    return *getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()
+def fileless_source(filename: str) -> Any:
+    """linecache's entry for text that exists only there, such as a notebook cell's, or None."""
+    entry: Any = linecache.cache.get(filename, ())
+    return entry if len(entry) == 4 and entry[1] is None else None
+
+
+def add_source(filename: str, entry: Any) -> None:
+    """Let tracebacks show another process's `fileless_source`."""
+    linecache.cache[filename] = entry

@@ -14,12 +14,13 @@ import signal
 import sys
 import threading
 import traceback
-from multiprocessing import process, spawn, util
+from multiprocessing import active_children, current_process
 from typing import Any, NoReturn
 
 from cump import _core
 from cump._code import namespaces
 from cump._code.script import Script
+from cump._compat import processes
 from cump._process import death, gpu, interpreter, lifeline, tracker, tree
 from cump._process.descriptor import Descriptor
 from cump._process.info import WorkerInfo, set_worker_info
@@ -31,7 +32,7 @@ class Instructions:
     """What a worker is told. A descriptor is given by its position in the list that the worker receives,
     because a worker forked from a server knows it by another number than its parent does."""
 
-    preparation: dict[str, Any]  # For multiprocessing.spawn.prepare.
+    preparation: dict[str, Any]  # For processes.inherit.
     main: tuple[bytes, Script | None]
     box: bytes  # A pickled queue, whose one message ends with the process object.
     info: WorkerInfo
@@ -112,14 +113,14 @@ class _Worker:
         # multiprocessing would wait for this process's children before it showed an exception.
         def run() -> None:
             del worker.run
-            util.Finalize(None, self._end_descendants, exitpriority=0)
+            processes.Finalize(None, self._end_descendants, exitpriority=0)
             try:
                 worker.run()
             except BaseException as error:
                 raise SystemExit(self._fail(error)) from None
 
         worker.run = run
-        return int(worker._bootstrap(parent_fd))
+        return processes.become(worker, parent_fd)
 
     def _adopt_descriptors(self) -> None:
         told = self._told
@@ -154,21 +155,15 @@ class _Worker:
         if told.device is not None and told.device >= 0:
             devices.set_default(told.device)
             gpu.make_current(told.device)
-        starting: Any = process.current_process()
-        starting._inheriting = True  # Under this flag, starting a process is an error that explains itself.
+        return processes.inherit(told.preparation, self._unpack)
+
+    def _unpack(self) -> Any:
+        namespaces.install_main(*self._told.main)
+        box = pickle.loads(self._told.box)
         try:
-            spawn.prepare(told.preparation)
-            namespaces.install_main(*told.main)
-            box = pickle.loads(told.box)
-            try:
-                worker = box.get()[-1]
-            finally:
-                box.close()
+            return box.get()[-1]
         finally:
-            del starting._inheriting
-        # With this flag in the configuration, multiprocessing would refuse the worker children.
-        worker._was_daemon = worker._config.pop("daemon", False)
-        return worker
+            box.close()
 
     def _fail(self, error: BaseException) -> int:
         """Report what ended the worker early, and return its exit code."""
@@ -192,9 +187,9 @@ class _Worker:
         # Ctrl-C reaches the whole process group, and the parent's traceback is enough.
         elif self._told.like_stdlib or not isinstance(error, KeyboardInterrupt):
             text = "".join(traceback.format_exception(error))
-            print(f"Process {process.current_process().name}:\n{text}", end="", file=sys.stderr, flush=True)
+            print(f"Process {current_process().name}:\n{text}", end="", file=sys.stderr, flush=True)
 
     def _end_descendants(self) -> None:
         if self._failed and self._told.dies_with_parent:
-            tree.end(process.active_children())
+            tree.end(active_children())
             tree.kill_descendants()

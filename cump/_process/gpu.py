@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from cump._compat import torch_runtime
 from cump._imports import after_import
 
 # The driver's errors after which every call in the process fails.
@@ -34,7 +35,7 @@ def make_current(ordinal: int) -> None:
 
     def for_torch(torch: Any) -> None:
         # set_device opens a context, so it waits until torch initialises CUDA for a reason of its own.
-        torch.cuda._lazy_call(lambda: torch.cuda.set_device(ordinal))
+        torch_runtime.when_cuda_starts(torch, lambda: torch.cuda.set_device(ordinal))
 
     after_import("torch", for_torch)
     after_import("cupy", lambda cupy: cupy.cuda.Device(ordinal).use())

@@ -6,27 +6,26 @@ import marshal
 import os
 import pickle
 import sys
-from multiprocessing import process, spawn, util
 from typing import Any
 
 from cump import _core
+from cump._compat import cpython, processes
 
 # Ctrl-C is held back until the entry point is ready for it, and cump may only be on the parent's sys.path.
 _PROGRAM = (
-    "import _signal, marshal, sys; _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGINT]); "
+    cpython.BLOCK_INTERRUPTS + "; import marshal, sys; "
     "sys.path[:] = marshal.load(open({fds[0]}, 'rb', closefd=False)); "
     "from cump._process.{entry} import main; main({fds})"
 )
 
 
 def search_path() -> list[str]:
-    here = process.ORIGINAL_DIR or ""  # type: ignore[attr-defined]
+    here = processes.original_folder()
     return [str(entry) or here for entry in sys.path if isinstance(entry, str)]
 
 
 def command() -> list[bytes]:
-    flags = util._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return [os.fsencode(word) for word in (spawn.get_executable(), *flags)]
+    return [os.fsencode(word) for word in (processes.get_executable(), *processes.interpreter_flags())]
 
 
 def write_launch_file(instructions: object) -> int:

@@ -6,7 +6,6 @@ which one thread copies to those streams.
 
 from __future__ import annotations
 
-import _thread
 import codecs
 import contextlib
 import os
@@ -14,6 +13,7 @@ import sys
 import threading
 from multiprocessing.connection import wait
 
+from cump._compat import cpython
 from cump._process.descriptor import Descriptor
 
 _READ_SIZE = 1 << 20  # More than a pipe holds, so that one read takes everything.
@@ -29,7 +29,7 @@ class _Relay:
         for source in self._sources:
             os.set_blocking(source.number, False)
         # ipykernel 6 sends the output of a threading.Thread to the cell that started it, for good.
-        _thread.start_new_thread(self._run, ())
+        cpython.start_unlisted_thread(self._run)
 
     def is_whole(self) -> bool:
         ends = [*self._sources, *self.write_ends]

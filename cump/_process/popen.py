@@ -9,22 +9,21 @@ import contextlib
 import math
 import os
 import signal
-import sys
 import threading
 import time
-from multiprocessing import context, get_start_method, process, spawn, util
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
-import cump
 from cump import _core
 from cump._code import namespaces, pickler
+from cump._compat import processes
 from cump._process import child, interpreter, lifeline, output, preload, tracker
 from cump._process.death import Death
 from cump._process.descriptor import Descriptor
 from cump._process.settings import HOST
 from cump._transport import lifecycle
+from cump._transport.queues import Queue
 
 if TYPE_CHECKING:
     from cump._process.process import Process
@@ -43,8 +42,8 @@ class Popen:
     _sentinel: Descriptor
 
     def __init__(self, worker: Process) -> None:
-        spawn._check_not_importing_main()  # type: ignore[attr-defined]
-        util._flush_std_streams()  # type: ignore[attr-defined]
+        processes.refuse_while_importing_main()
+        processes.flush_streams()
         self.returncode: int | None = None
         self._parent_pid = os.getpid()
         self._reaping = threading.RLock()
@@ -54,7 +53,7 @@ class Popen:
         self._death: Death | None = None
         self._started: bytes | None = None
         self._is_closed = self._lost_sentinel = False
-        self._finalizer = util.Finalize(self, _close_all, (self._owned,))
+        self._finalizer = processes.Finalize(self, _close_all, (self._owned,))
         pid = None
         try:
             with contextlib.ExitStack() as temporary:
@@ -145,7 +144,7 @@ class Popen:
         notebook = output.notebook_streams()
         main = namespaces.main()
         instructions = child.Instructions(
-            preparation=_preparation(worker),
+            preparation=processes.preparation(worker.name, interpreter.search_path()),
             main=(main.token, main.script),
             box=self._send(worker, temporary),
             info=settings.info(),
@@ -170,18 +169,18 @@ class Popen:
     def _send(self, worker: Any, temporary: contextlib.ExitStack) -> bytes:
         """Put the process object in a queue of its own, and return that queue, pickled."""
         is_on_host = worker._cump_settings.device == HOST
-        box = cump.Queue(share=True, device="cpu" if is_on_host else None)
+        box = Queue(share=True, device="cpu" if is_on_host else None)
         temporary.callback(box.close)
-        outer = context.get_spawning_popen()
-        context.set_spawning_popen(self)  # type: ignore[arg-type]
+        outer = processes.get_spawning_popen()
+        processes.set_spawning_popen(self)
         try:
             # The arguments go first, so that one which is also a global of the target is still shared.
             kind = worker._host_pickler if is_on_host else worker._pickler
             with pickler.claiming_classes() as self._classes:
-                box._put((worker._args, worker._kwargs, worker), pickler=kind)
+                box._put((processes.arguments_of(worker), worker), pickler=kind)
             return bytes(ForkingPickler.dumps(box))
         finally:
-            context.set_spawning_popen(outer)
+            processes.set_spawning_popen(outer)
 
     def _send_signal(self, number: int) -> None:
         with self._reaping, contextlib.suppress(ProcessLookupError):
@@ -248,23 +247,6 @@ class ForkedPopen(Popen):
             return _UNKNOWN_STATUS
         # With no status, the server has died, and its workers kill themselves.
         return int(os.read(self._sentinel.number, 16) or -signal.SIGKILL)
-
-
-def _preparation(worker: Process) -> dict[str, Any]:
-    """Like multiprocessing.spawn.get_preparation_data, which would fix the global start method."""
-    data = {
-        "name": worker.name,
-        "authkey": bytes(process.current_process().authkey),
-        "log_to_stderr": util._log_to_stderr,  # type: ignore[attr-defined]
-        "sys_path": interpreter.search_path(),
-        "sys_argv": sys.argv,
-        "orig_dir": process.ORIGINAL_DIR,  # type: ignore[attr-defined]
-        "dir": os.getcwd(),
-        "start_method": get_start_method(allow_none=True),
-    }
-    if logger := util._logger:  # type: ignore[attr-defined]
-        data["log_level"] = logger.getEffectiveLevel()
-    return data
 
 
 def _close_all(owned: list[Descriptor]) -> None:

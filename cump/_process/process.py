@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from multiprocessing import process, util
+from multiprocessing import active_children
 from typing import Any, ClassVar
 
 from cump._code.pickler import HostArgumentsPickler, TaskPickler
+from cump._compat import processes
 from cump._process import settings, tree, uncaught
 from cump._process.death import Death
 from cump._process.popen import ForkedPopen, Popen
 
 
-class Process(process.BaseProcess):
+class Process(processes.ProcessBase):
     """A process that starts in a fresh interpreter, may have children, and dies with its parent.
 
     The first arguments are those of `multiprocessing.Process`. The target may be a lambda, a closure or a
@@ -31,12 +32,6 @@ class Process(process.BaseProcess):
     _supervised: ClassVar[bool] = False
     _pickler: ClassVar[type[TaskPickler]] = TaskPickler
     _host_pickler: ClassVar[type[TaskPickler]] = HostArgumentsPickler
-    _start_method: str | None = None  # The default start method in the worker; None keeps the parent's.
-    _was_daemon = False  # Set in the worker itself.
-
-    _popen: Popen | None
-    _config: dict[str, Any]
-    _parent_pid: int
 
     def __init__(
         self,
@@ -59,34 +54,28 @@ class Process(process.BaseProcess):
         self._cump_settings = settings.checked(device, env, threads)
 
     @property
-    def daemon(self) -> bool:
-        """Whether the process is terminated, instead of joined, when its parent exits."""
-        return bool(self._config.get("daemon", self._was_daemon))
-
-    @daemon.setter
-    def daemon(self, daemonic: bool) -> None:
-        assert self._popen is None, "process has already started"
-        self._config["daemon"] = daemonic
-
-    @property
     def sentinel(self) -> int:
         """A descriptor that becomes readable when the process ends."""
         first = super().sentinel
-        return self._popen.sentinel if self._popen else first
+        popen: Popen | None = processes.popen_of(self)
+        return popen.sentinel if popen else first
 
     @property
     def _dies_with_parent(self) -> bool:
         return self.daemon or not self._like_stdlib
 
-    @staticmethod
-    def _Popen(worker: Process) -> Popen:
+    def _cump_launch(self) -> Any:
         _end_workers_at_exit()
-        worker._cump_settings = worker._cump_settings.with_inherited_device()
-        return (ForkedPopen if worker._cump_settings.preload else Popen)(worker)
+        self._cump_settings = self._cump_settings.with_inherited_device()
+        return (ForkedPopen if self._cump_settings.preload else Popen)(self)
 
 
 class SupervisedProcess(Process):
-    """A worker that leaves the reporting of its failure to its parent."""
+    """A worker that leaves the reporting of its failure to its parent.
+
+    `start` doesn't wait for the child, only for a preload server to be warm. Put data before code in `args`:
+    a tensor that is both an argument and a function's global travels as whichever is pickled first.
+    """
 
     _supervised = True
 
@@ -104,28 +93,27 @@ class SupervisedProcess(Process):
 
     def release(self) -> None:
         """Free an ended worker's descriptors. Unlike `close`, this leaves its pid and exit code readable."""
-        assert self._popen is not None
-        self._popen.close()
+        processes.popen_of(self).close()
 
     def death(self) -> Death:
         """Wait for the worker's end, and describe it."""
         self.join()
-        assert self._popen is not None
-        return self._popen.death()
+        popen: Popen = processes.popen_of(self)
+        return popen.death()
 
 
-_exit_hook: tuple[int, util.Finalize[Any]] | None = None
+_exit_hook: tuple[int, processes.Finalize[Any]] | None = None
 
 
 def _end_workers_at_exit() -> None:
     """Arrange for `_end_workers` to run just before multiprocessing joins this process's children."""
     global _exit_hook
     if not _exit_hook or _exit_hook[0] != os.getpid() or not _exit_hook[1].still_active():
-        _exit_hook = (os.getpid(), util.Finalize(None, _end_workers, exitpriority=0))
+        _exit_hook = (os.getpid(), processes.Finalize(None, _end_workers, exitpriority=0))
 
 
 def _end_workers() -> None:
     """End the daemons, even one that ignores SIGTERM; and after an uncaught exception, every worker."""
     crashed = uncaught.exception() is not None
-    workers = [p for p in process.active_children() if isinstance(p, Process) and p._dies_with_parent]
+    workers = [p for p in active_children() if isinstance(p, Process) and p._dies_with_parent]
     tree.end([worker for worker in workers if crashed or worker.daemon])

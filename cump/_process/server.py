@@ -15,12 +15,12 @@ import signal
 import socket
 import sys
 import warnings
-from multiprocessing import util
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
 from cump import _core
 from cump._code import teardown
+from cump._compat import processes
 from cump._errors import DeviceError
 from cump._process import child, gpu, interpreter, lifeline, openmp, remote
 from cump._process.descriptor import Descriptor
@@ -154,7 +154,7 @@ def _preload(modules: tuple[str, ...]) -> None:
             "OpenMP library a forked worker would wait for them forever. Pass threads=1, move that work to "
             "the initializer, or upgrade the package that bundles libgomp"
         )
-    util._flush_std_streams()  # type: ignore[attr-defined]
+    processes.flush_streams()
     # A worker's collections would otherwise write to, and so copy, every page of the preloaded objects.
     gc.freeze()
     teardown.register(gc.unfreeze)  # Or what a worker stores in these modules would never be finalized.

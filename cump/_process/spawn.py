@@ -12,12 +12,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from multiprocessing import Pipe, util
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 from cump._code import namespaces
+from cump._compat.processes import flush_streams, set_start_method_of
 from cump._errors import Error
 from cump._process import output, settings, tree
 from cump._process.death import Death
@@ -69,11 +70,11 @@ def _make_exception(cls: type, *arguments: Any) -> ProcessException:
 
 @functools.cache
 def _with_torch_base(cls: type, torch_class: type) -> Any:
-    return type(cls.__name__, (cls, torch_class), {"__module__": cls.__module__, "_without_torch": cls})
+    return type(cls.__name__, (cls, torch_class), {"__module__": cls.__module__, "_cump_own": cls})
 
 
 def _own_class(cls: type) -> Any:
-    return vars(cls).get("_without_torch", cls)
+    return vars(cls).get("_cump_own", cls)
 
 
 class ProcessContext:
@@ -158,7 +159,7 @@ class SpawnProcess(SupervisedProcess):
 
     def start(self) -> None:
         # As under torch; but the standard library's spawn couldn't find a notebook's functions.
-        self._start_method = "spawn" if namespaces.main().script else None
+        set_start_method_of(self, "spawn" if namespaces.main().script else None)
         super().start()
 
 
@@ -223,7 +224,7 @@ def _run_rank(args: tuple[Any, ...], fn: Callable[..., object], index: int, alar
         sys.exit(130)
     except Exception:
         failed_at, text = time.monotonic(), traceback.format_exc()
-        util._flush_std_streams()  # type: ignore[attr-defined]
+        flush_streams()
         with contextlib.suppress(OSError):
             alarm.send((failed_at, text))
         sys.exit(1)

@@ -6,6 +6,8 @@ import dis
 import sys
 from types import FrameType, TracebackType
 
+from cump._compat import cpython
+
 
 def exception() -> BaseException | None:
     """At exit, the exception that ended the main program, if one did.
@@ -20,8 +22,8 @@ def exception() -> BaseException | None:
 
 
 def _is_outermost(frame: FrameType) -> bool:
-    # A finished coroutine has no caller either. The second name is runpy's, for `python -m`.
-    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    # A finished coroutine has no caller either.
+    return frame.f_back is None and frame.f_code.co_name in cpython.OUTERMOST_CODE
 
 
 def _left_its_frame(entry: TracebackType) -> bool:

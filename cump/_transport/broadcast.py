@@ -5,11 +5,10 @@ import functools
 import multiprocessing
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing import util
 from typing import Any, NoReturn
 
 from cump import _core
-from cump._compat import cpython
+from cump._compat import processes
 from cump._errors import DomainError
 from cump._transport.endpoint import Reader, Writer, _Closed
 from cump._transport.pickling import Departing
@@ -37,7 +36,7 @@ def offering_subscriptions() -> Iterator[None]:
 
 def _take_if_given(subscription: Subscription) -> None:
     """A subscription that is a forked child's own argument ends with that child."""
-    given = cpython.arguments_of(multiprocessing.current_process())
+    given = processes.arguments_of(multiprocessing.current_process())
     if not subscription._closed and any(argument is subscription for argument in given):
         subscription._become_reader()
 
@@ -55,7 +54,7 @@ class Subscription(Reader, Departing):
 
     def _attach(self, handle: _core.Handle) -> None:
         super()._attach(handle)
-        util.register_after_fork(self, _take_if_given)
+        processes.register_after_fork(self, _take_if_given)
 
     def __copy__(self) -> Subscription:
         """There is one reader's place, however many objects refer to it."""

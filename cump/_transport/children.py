@@ -14,7 +14,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from cump import _core
-from cump._compat import cpython
+from cump._compat import processes
 
 _START_TO_FORK = 8  # The most calls between Process.start and its os.fork.
 _WIDEST = 1024  # The items of one container that are searched for queues,
@@ -25,7 +25,7 @@ def role_of(process: BaseProcess | None) -> int:
     """A number that is the same for processes that are started with the same target, and 0 for none."""
     if process is None:
         return 0
-    return vars(process).get("_cump_role") or role_of_target(cpython.target_of(process) or type(process))
+    return vars(process).get("_cump_role") or role_of_target(processes.target_of(process) or type(process))
 
 
 def role_of_target(target: Any) -> int:
@@ -66,7 +66,7 @@ def _handles_within(process: BaseProcess) -> Iterator[_core.Handle]:
 
 def _before_fork() -> None:
     """The child must count as a producer by the time that `start` returns, so its parent sees to that."""
-    if _core.joined() and (process := cpython.starting_process(_START_TO_FORK)):
+    if _core.joined() and (process := processes.starting_process(_START_TO_FORK)):
         _core.give_to_fork(role_of(process), *_handles_within(process))
 
 

@@ -10,10 +10,10 @@ import copyreg
 import os
 import threading
 import weakref
-from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from cump import _core
+from cump._compat import processes
 from cump._transport import domain, lifecycle
 
 # One handle for each queue, since it carries this process's role as producer or reader.
@@ -58,7 +58,7 @@ class _ByTicket:
 
 def portable(handle: _core.Handle) -> object:
     """What to pickle for a handle. A child's goes by ticket even in a message, to count it as a producer."""
-    return handle if get_spawning_popen() is None else _ByTicket(handle)
+    return handle if processes.get_spawning_popen() is None else _ByTicket(handle)
 
 
 def _forget_lock() -> None:

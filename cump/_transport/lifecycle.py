@@ -8,11 +8,9 @@ import threading
 import time
 import warnings
 import weakref
-from multiprocessing import util
-from multiprocessing.context import get_spawning_popen
 
 from cump import _core
-from cump._compat import cpython
+from cump._compat import processes
 from cump._errors import DomainError, Error
 from cump._transport import children
 
@@ -23,11 +21,11 @@ _sweepers: list[threading.Thread] = []
 
 def stand_in() -> int:
     """The stand-in of the child whose arguments this thread is pickling, or 0."""
-    popen = get_spawning_popen()
+    popen = processes.get_spawning_popen()
     if popen is None:
         return 0
     if popen not in _stand_ins:
-        _stand_ins[popen] = _core.new_stand_in(children.role_of(cpython.starting_process()))
+        _stand_ins[popen] = _core.new_stand_in(children.role_of(processes.starting_process()))
         if not type(popen).__module__.startswith("cump."):
             arguments = (weakref.ref(popen), _stand_ins[popen])
             threading.Thread(target=_learn_pid, args=arguments, name="cump-stand-in", daemon=True).start()
@@ -93,10 +91,10 @@ def start_sweeper() -> None:
 def _finish_at_exit(_: object = None) -> None:
     # Unlike an atexit handler, this runs after the children have been joined, who may be borrowing tensors,
     # and also in multiprocessing's forked children. A child runs only the finalizers that it made itself.
-    util.Finalize(None, finish, exitpriority=-100)
+    processes.Finalize(None, finish, exitpriority=-100)
 
 
 def install() -> None:
     _finish_at_exit()
     os.register_at_fork(after_in_child=_finish_at_exit)
-    util.register_after_fork(_finish_at_exit, _finish_at_exit)
+    processes.register_after_fork(_finish_at_exit, _finish_at_exit)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed
 
+from cump._compat import torch_runtime
+
 _dist: Any = torch.distributed  # Its backends' classes are untyped.
 
 SOURCE = 0  # The place of src's node among the relays.
@@ -111,7 +113,7 @@ class Link:
         if self._nccl is None:
             settings = _dist.ProcessGroupNCCL.Options()
             # torch's watchdog ends the process when this passes, so the loop below must give up first.
-            settings._timeout = timedelta(seconds=2 * self.pace.patience)
+            torch_runtime.set_timeout(settings, timedelta(seconds=2 * self.pace.patience))
             store = _dist.PrefixStore("nccl", self._store)
             self._nccl = _dist.ProcessGroupNCCL(store, self.place, self.size, settings)
         work = self._nccl.broadcast([chunk], options)
@@ -126,4 +128,4 @@ class Link:
         """Hang up, which is how a relay that waits for this one learns of a failure."""
         nccl, self._gloo, self._nccl = self._nccl, None, None
         if nccl is not None:
-            (getattr(nccl, "abort", None) or nccl._shutdown)()
+            torch_runtime.abort(nccl)

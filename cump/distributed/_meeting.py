@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed
 
 import cump
+from cump._compat import torch_runtime
 from cump._transport import devices, domain, frameworks
 from cump._transport.domain import Identity
 from cump.distributed._link import SOURCE, Link, Pace
@@ -19,7 +20,7 @@ from cump.distributed._member import Member, Roll, is_open
 from cump.distributed._node import Node
 from cump.distributed._relay import Receiver, Relay, Sender
 
-_dist: Any = torch.distributed  # For its private and untyped parts.
+_dist: Any = torch.distributed  # For its untyped parts.
 
 _T = TypeVar("_T")
 
@@ -33,19 +34,12 @@ class _Card(NamedTuple):
     terms: dict[str, Any]
 
 
-def _timeout_of(group: Any) -> timedelta:
-    backends = [group._get_backend(device) for device in group._device_types]
-    options = [getattr(getattr(backend, "wrapped_pg", backend), "options", None) for backend in backends]
-    timeouts: list[timedelta] = [option._timeout for option in options if option is not None]
-    return min(timeouts, default=_dist.default_pg_timeout)
-
-
 class _Meeting:
     def __init__(self, group: Any) -> None:
         self.rank: int = _dist.get_rank()
         self.ranks: list[int] = _dist.get_process_group_ranks(group)
-        self.timeout = _timeout_of(group)
-        store = _dist.distributed_c10d._get_process_group_store(group)
+        self.timeout: timedelta = min(torch_runtime.timeouts_of(group), default=_dist.default_pg_timeout)
+        store = torch_runtime.store_of(group)
         number = store.add(f"cump/broadcasts/{self.rank}", 1)
         self.store = _dist.PrefixStore(f"cump/broadcast/{number}", store)
 

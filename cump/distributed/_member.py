@@ -8,7 +8,6 @@ import os
 import threading
 import time
 import weakref
-from multiprocessing import util
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 
 import cump
 from cump import _core
+from cump._compat import processes
 from cump._process import uncaught
 from cump._transport import memory
 from cump.distributed._link import Pace
@@ -163,4 +163,4 @@ def _leave_at_exit() -> None:
         _exiting_pid = os.getpid()
         atexit.register(_leave_all)
         # A multiprocessing child waits for its own children first, and they may be waiting for this.
-        util.Finalize(None, _leave_all, exitpriority=20)
+        processes.Finalize(None, _leave_all, exitpriority=20)

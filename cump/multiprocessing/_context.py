@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable, Iterable
-from multiprocessing.context import BaseContext
 from typing import Any
 
 import cump
+from cump._compat.processes import ContextBase
 from cump.multiprocessing import _method, _process, pool, queue
 
 
-class Context(BaseContext):
+class Context(ContextBase):
     """The context of one start method. Locks, values, pipes and managers are inherited."""
 
     Process: type[_process.Process]
 
     def __init__(self, method: str) -> None:
-        self._name = method
+        super().__init__(method)
         self.Process = _process.BY_METHOD[method]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _named, (self._name,)
+        return _named, (self.get_start_method(),)
 
     def __repr__(self) -> str:
         return f"<cump.multiprocessing context for {self.get_start_method()!r}>"

@@ -9,6 +9,7 @@ from typing import Any
 
 import cump
 from cump import _core
+from cump._compat import processes
 from cump._process import gpu
 from cump._process.settings import Settings
 from cump.multiprocessing import _method, _pickling
@@ -27,12 +28,11 @@ class InheritsMethod(CopiesArrays):
     _inherited_method: str | None = None
 
     def start(self) -> None:
-        self._inherited_method = self._start_method or _method.chosen
+        self._inherited_method = processes.start_method_of(self) or _method.chosen
         super().start()
 
-    def _bootstrap(self, parent_sentinel: int | None = None) -> int:
+    def _cump_begin(self) -> None:
         _method.chosen = self._inherited_method
-        return super()._bootstrap(parent_sentinel)  # type: ignore[misc, no-any-return]
 
 
 class Process(InheritsMethod):
@@ -42,29 +42,30 @@ class Process(InheritsMethod):
 
     _like_stdlib = True
 
-    @staticmethod
-    def _Popen(worker: Any) -> Any:
-        method = worker._inherited_method or _method.DEFAULT
+    def _cump_launch(self) -> Any:
+        method = self._inherited_method or _method.DEFAULT
         if method == "spawn":
-            return cump.Process._Popen(worker)
-        if worker._cump_settings != Settings():
+            return super()._cump_launch()
+        if self._cump_settings != Settings():
             raise ValueError(f'device, env and threads need the "spawn" start method, not "{method}"')
-        return start_forked(worker, method)
+        return start_forked(self, method)
 
 
 class SpawnProcess(Process):
-    _start_method = "spawn"
+    pass
 
 
 class ForkProcess(Process):
-    _start_method = "fork"
+    pass
 
 
 class ForkServerProcess(Process):
-    _start_method = "forkserver"
+    pass
 
 
 BY_METHOD = {"spawn": SpawnProcess, "fork": ForkProcess, "forkserver": ForkServerProcess}
+for _each, _kind in BY_METHOD.items():
+    processes.set_start_method_of(_kind, _each)
 
 
 def start_forked(worker: cump.Process, method: str) -> Any:
@@ -74,10 +75,9 @@ def start_forked(worker: cump.Process, method: str) -> Any:
             'child works on the CPU alone, use "spawn", which is the default of cump.multiprocessing and '
             "also runs lambdas and a notebook's functions",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
-    context: Any = multiprocessing.get_context(method)
-    return context.Process._Popen(worker)
+    return processes.standard_launcher(method)(worker)
 
 
 def die_with_parent() -> None:

@@ -9,6 +9,7 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from cump._code import namespaces, pickler
+from cump._compat.processes import set_start_method_of, start_method_of
 from cump._pool import pool
 from cump._pool.pool_results import IMapIterator
 from cump._process.death import Death
@@ -63,14 +64,13 @@ class _Worker(_process.InheritsMethod, SupervisedProcess):
 
 
 class _ForkedWorker(_Worker):
-    @staticmethod
-    def _Popen(worker: Any) -> Any:
+    def _cump_launch(self) -> Any:
         namespaces.main()  # Made before the fork, so that both sides know it by one token.
-        return _process.start_forked(worker, worker._start_method)
+        return _process.start_forked(self, start_method_of(self) or "fork")
 
     def run(self) -> None:
         _process.die_with_parent()
-        pickler.ToParent.has_same_main = self._start_method == "fork"
+        pickler.ToParent.has_same_main = start_method_of(self) == "fork"
         super().run()
 
     def death(self) -> Death:
@@ -84,7 +84,7 @@ def _start_worker(
 ) -> SupervisedProcess:
     kind = _Worker if method in (None, "spawn") else _ForkedWorker
     worker = kind(placement, target, args, daemon=True)
-    worker._start_method = method
+    set_start_method_of(worker, method)
     # Programs read a worker's number from its name.
     prefix = _process.BY_METHOD[method or _method.DEFAULT].__name__.removesuffix("Process")
     worker.name = worker.name.replace(kind.__name__, f"{prefix}PoolWorker")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 from multiprocessing.connection import Connection
-from multiprocessing.context import get_spawning_popen
 from queue import Empty
 from types import GenericAlias
 from typing import Any
 
 import cump
 from cump import _core
+from cump._compat import processes
 from cump.multiprocessing._pickling import QueuePickler
 
 __all__ = ["JoinableQueue", "Queue", "SimpleQueue"]
@@ -52,7 +52,7 @@ class JoinableQueue(Queue):
         self._tasks.wait(None)
 
 
-class SimpleQueue:
+class SimpleQueue(processes.ResultQueue):
     """As multiprocessing.SimpleQueue.
 
     ProcessPoolExecutor waits for results and for its workers' ends in one `select`, and takes an end that
@@ -66,7 +66,7 @@ class SimpleQueue:
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a child that is starting can be given a descriptor without its sender's help.
-        return {"_queue": self._open(), "_bell": self._bell if get_spawning_popen() else None}
+        return {"_queue": self._open(), "_bell": self._bell if processes.get_spawning_popen() else None}
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(cls, item)
@@ -92,8 +92,7 @@ class SimpleQueue:
         if self._bell:
             self._bell.close()
 
-    @property
-    def _reader(self) -> _Reader:
+    def _read_end(self) -> _Reader:
         if self._bell is None:
             raise OSError("a SimpleQueue that came in a message has no descriptor to wait on")
         return _Reader(self._open(), self._bell)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cump import _core
+from cump._compat.jax_arrays import ConcreteArray
 from cump._transport import frameworks
 
 _DLPACK_CUDA = 2
@@ -60,4 +61,4 @@ def _reduce(array: Any, packer: _core.Packer) -> Any:
     return _rebuild, (span, array.dtype, array.shape)
 
 
-frameworks.register(frameworks.Adapter((jax._src.array.ArrayImpl,), _reduce, lambda array: None))
+frameworks.register(frameworks.Adapter((ConcreteArray,), _reduce, lambda array: None))

@@ -9,13 +9,14 @@ import torch
 from torch.multiprocessing import reductions
 
 from cump import _core
-from cump._compat import cpython, torch_memory
+from cump._compat import cpython, torch_memory, torch_tensors
+from cump._compat.torch_tensors import MODULE_PARTS
 from cump._errors import DeviceError
 from cump._transport import frameworks
 from cump._transport.frameworks import torch_attributes, torch_cuda, torch_storage
 from cump._transport.pickling import registered_reducer
 
-_torch: Any = torch  # For its private and untyped parts.
+_torch: Any = torch  # For its untyped parts.
 
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _COMPRESSED_BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
@@ -23,7 +24,6 @@ _STANDARD_PICKLES = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex_
 _DLPACK_DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128"
 _COPYABLE_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _HAS_NAMES = hasattr(torch.Tensor, "has_names")
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 _torch_reduce_tensor: Any = reductions.reduce_tensor
 _torch_reduce_storage: Any = reductions.reduce_storage
@@ -46,12 +46,12 @@ Rules = _core.Packer | _Rules
 def _dress(kind: type[torch.Tensor], plain: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     if kind is torch.Tensor:
         return plain.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(kind, plain, requires_grad)
+    return torch_tensors.make_subclass(kind, plain, requires_grad)
 
 
 def _set_state(tensor: torch.Tensor, state: Any) -> None:
     if type(tensor).__setstate__ is torch.Tensor.__setstate__:
-        _torch._utils._set_obj_state(tensor, state)
+        torch_tensors.set_state(tensor, state)
     else:
         tensor.__setstate__(state)  # type: ignore[no-untyped-call]
 
@@ -61,7 +61,7 @@ def _conjugate(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _negate(tensor: torch.Tensor) -> torch.Tensor:
-    return torch._neg_view(tensor).detach()
+    return torch_tensors.negative_view(tensor).detach()
 
 
 def _name(tensor: Any, names: tuple[str | None, ...]) -> Any:
@@ -92,7 +92,7 @@ def _rebuild_dense(span: _core.Span, *geometry: Any) -> torch.Tensor:
 def _reduce_sparse(tensor: torch.Tensor) -> Any:
     size = tuple(tensor.shape)
     if tensor.is_sparse:
-        return _rebuild_coo, (tensor._indices(), tensor._values(), size, tensor.is_coalesced())
+        return _rebuild_coo, (*torch_tensors.coo_parts(tensor), size, tensor.is_coalesced())
     if tensor.layout in _COMPRESSED_BY_ROW:
         parts = (tensor.crow_indices(), tensor.col_indices(), tensor.values())
     else:
@@ -146,7 +146,7 @@ def _reduce_plain(tensor: torch.Tensor, rules: Rules) -> Any:
         return _negate, (_negate(tensor),)
     if _HAS_NAMES and _torch.Tensor.has_names(tensor):
         return _name, (_torch.Tensor.rename(tensor, None), _torch.Tensor.names.__get__(tensor))
-    if tensor._is_zerotensor():
+    if torch_tensors.is_zero_tensor(tensor):
         return _reduce_snapshot(
             torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), is_movable
         )
@@ -181,13 +181,13 @@ def _reduce_tensor(tensor: torch.Tensor, rules: Rules) -> Any:
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
         return NotImplemented  # It knows best. The tensors and storages inside it come back here.
-    with _torch._C.DisableTorchFunctionSubclass():
+    with torch_tensors.without_subclass_hooks():
         state: Any
         set_state: Any
         if rules.is_drop_in and kind in (torch.Tensor, torch.nn.Parameter):
             state, set_state = torch_attributes.pack(tensor), torch_attributes.unpack
         else:
-            state = _torch._utils._get_obj_state(tensor) if kind is not torch.Tensor or vars(tensor) else None
+            state = torch_tensors.get_state(tensor) if kind is not torch.Tensor or vars(tensor) else None
             set_state = _set_state
             _keep_on_host(vars(tensor).values(), rules)
         if kind is torch.Tensor and not state and not tensor.requires_grad:
@@ -251,7 +251,7 @@ def _note_container(value: Any, packer: _core.Packer) -> Any:
         return reduced
     if not isinstance(value, torch.nn.Module):
         _keep_on_host([value.batch_sizes], packer)
-    elif loose := list(_host_tensors(v for name, v in vars(value).items() if name not in _MODULE_PARTS)):
+    elif loose := list(_host_tensors(v for name, v in vars(value).items() if name not in MODULE_PARTS)):
         buffers = set(map(id, value.buffers()))
         _keep_on_host((tensor for tensor in loose if id(tensor) not in buffers), packer)
     return None
@@ -296,11 +296,11 @@ def _spare_blocks(kind: type, reducer: Callable[[Any], Any]) -> Callable[[Any], 
 
 
 def _install() -> None:
-    base = _torch._C.TensorBase
+    base = _torch.Tensor
     torch_storage.install()
     _core.configure(
-        to_dlpack=_torch._C._to_dlpack,
-        from_dlpack=_torch._C._from_dlpack,
+        to_dlpack=_torch.utils.dlpack.to_dlpack,
+        from_dlpack=torch_tensors.from_dlpack,
         is_torch_shared=torch_memory.is_mapped,
         keep_for_stream=torch_cuda.keep_for_stream,
         tie=torch_storage.tie,

@@ -19,12 +19,12 @@ from typing import Any
 import torch
 
 from cump import _core
-from cump._compat import torch_memory
+from cump._compat import torch_memory, torch_tensors
 from cump._compat.torch_memory import Storage
 from cump._transport import domain, frameworks, memory
 from cump._transport.frameworks import torch_cuda
 
-_torch: Any = torch  # For its private and untyped parts.
+_torch: Any = torch  # For its untyped parts.
 
 _ALIGNMENT = 256
 
@@ -90,7 +90,7 @@ def from_span(span: _core.Span) -> Storage:
         _load_adapter()
         span.record_stream(span.device, torch_cuda.current_stream(span.device))
         if span.nbytes:
-            span.storage = _torch._C._from_dlpack(span.dlpack()).untyped_storage()
+            span.storage = torch_tensors.from_dlpack(span.dlpack()).untyped_storage()
         else:  # An ordinary one, which can grow.
             span.storage = _torch.UntypedStorage(
                 0, device="cpu" if span.device == _core.HOST else span.device

@@ -1,0 +1,30 @@
+"""The private parts of torch's tensors and modules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+_torch: Any = torch
+
+MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+"""The attributes in which a module keeps what its `to` moves."""
+
+from_dlpack = _torch._C._from_dlpack
+"""A capsule's tensor, without the public function's cost of looking for other kinds of argument."""
+make_subclass = torch.Tensor._make_subclass
+negative_view = torch._neg_view
+get_state = _torch._utils._get_obj_state
+set_state = _torch._utils._set_obj_state
+without_subclass_hooks = _torch._C.DisableTorchFunctionSubclass
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is one of autograd's tensors of zeros, which have no memory."""
+    return tensor._is_zerotensor()
+
+
+def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A sparse tensor's indices and values. The public methods refuse one that isn't coalesced."""
+    return tensor._indices(), tensor._values()

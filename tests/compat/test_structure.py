@@ -1,0 +1,236 @@
+"""The shape of the source: other libraries' private names stay in cump/_compat, and imports go one way."""
+
+import ast
+import collections
+import concurrent.futures
+import importlib
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import cump
+
+PACKAGE = Path(cump.__file__).parent
+
+# Files and folders whose private names are not checked.
+UNCHECKED = ["_pool", "_transport/aio.py", "multiprocessing/pool.py"]
+
+# Each may import those before it. "" is cump/__init__.py.
+LAYERS = [
+    *("_core", "_errors", "_imports", "_compat", "_transport", "_code", "_process", "_pool", ""),
+    *("multiprocessing", "data", "distributed", "ray", "_cli", "__main__", "_pyinstaller"),
+]
+
+# Each may include those before it. The keeper is a program of its own, with neither mappings nor Python.
+C_LAYERS = ["ledger", "member", "memory", "channel", "pool", "python"]
+C_MAY_INCLUDE = {folder: C_LAYERS[: place + 1] for place, folder in enumerate(C_LAYERS)}
+C_MAY_INCLUDE["keeper"] = ["ledger", "member", "channel", "pool", "keeper"]
+# The files that may include from a later folder.
+C_UNCHECKED = ["ledger/graph.c", "member/await.c", "member/lease.c", "member/release.c", "memory/cuda/gpu.h"]
+
+# The first have an underscore only to avoid clashes, and the second have none but are undocumented.
+DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace"}
+UNDOCUMENTED = re.compile(
+    r"multiprocessing\.(util|spawn|resource_tracker|forkserver|popen_\w+|process\.ORIGINAL_DIR"
+    r"|context\.[gs]et_spawning_popen)\b|linecache\.cache\b"
+)
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+def is_within(path, places):
+    return any(path.is_relative_to(PACKAGE / place) for place in places)
+
+
+TREES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
+CHECKED = [path for path in TREES if not is_within(path, ["_compat", *UNCHECKED])]
+
+
+def is_private(name):
+    return bool(re.fullmatch(r"_\w*[^\W_]", name)) and name not in DOCUMENTED
+
+
+def imports(tree):
+    """(line, the name that is bound, the dotted name of what it means)."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield node.lineno, alias.asname or alias.name, alias.name
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            for alias in node.names:
+                yield node.lineno, alias.asname or alias.name, f"{node.module}.{alias.name}"
+
+
+def foreign_paths(tree):
+    """(line, dotted name) for all that is reached from another library's import, or from an alias of one."""
+    meanings = {}
+
+    def resolve(node):
+        if isinstance(node, ast.Name):
+            return meanings.get(node.id)
+        if isinstance(node, ast.Attribute) and (base := resolve(node.value)):
+            return f"{base}.{node.attr}"
+        return None
+
+    for line, bound, dotted in imports(tree):
+        if not re.match(r"cump\b", dotted):
+            root = bound.partition(".")[0]
+            meanings[root] = root if "." in bound else dotted
+            yield line, dotted
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and (meaning := resolve(node.value)):
+            meanings[ast.unparse(getattr(node, "target", None) or node.targets[0])] = meaning
+    yield from ((node.lineno, path) for node in ast.walk(tree) if (path := resolve(node)))
+
+
+def names_defined(tree):
+    """What a file defines for itself: functions, classes, variables and the attributes of `self`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            if isinstance(node, ast.Name):
+                yield node.id
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+                yield node.attr
+
+
+def names_reached(tree):
+    """(line, name) for each attribute, and for each string that is, or may be, used as one."""
+    fragments = {part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
+    for node in set(ast.walk(tree)) - fragments:
+        if isinstance(node, ast.Attribute):
+            yield node.lineno, node.attr
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]{3,}", str(node.value)):
+            yield from ((node.lineno, part) for part in str(node.value).split("."))
+
+
+def own_names():
+    """Attributes that cump puts on other libraries' objects start with _cump."""
+    stub = ast.parse((PACKAGE / "_core.pyi").read_text())
+    trees = [stub, *(tree for path, tree in TREES.items() if not is_within(path, ["_compat"]))]
+    in_c = re.findall(r'"(_\w+)"', "".join(map(Path.read_text, PACKAGE.parent.glob("csrc/python/*.c"))))
+    modules = {part for path in TREES for part in module_name(path).split(".")}
+    return {"_core", *modules, *in_c, *(name for tree in trees for name in names_defined(tree))}
+
+
+def offences(tree, own):
+    for line, path in foreign_paths(tree):
+        if any(map(is_private, path.split("."))) or UNDOCUMENTED.match(path):
+            yield line, path
+    for line, name in names_reached(tree):
+        if is_private(name) and name not in own and not name.startswith("_cump"):
+            yield line, name
+
+
+def test_no_private_name_of_another_library_is_used_outside_compat():
+    own = own_names()
+    found = {f"{path}:{line}: {name}" for path in CHECKED for line, name in offences(TREES[path], own)}
+    assert not found, "move these to cump/_compat:\n" + "\n".join(sorted(found))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import _thread",
+        "from torch.utils.data._utils import collate",
+        "from multiprocessing import util",
+        "import multiprocessing.spawn",
+        "from multiprocessing import process; process.ORIGINAL_DIR",
+        "import torch; alias: Any = torch; alias.cuda._mine",
+        "import torch.cuda; torch.cuda._mine",
+        "def f(tensor): return tensor._base",
+        "def f(future): future._state = 1",
+        "def f(tensor): return getattr(tensor, '_base')",
+        "def f(thread): return vars(thread)['_ident']",
+        "import importlib; importlib.import_module('jax._src')",
+    ],
+)
+def test_the_scan_sees_each_way_of_reaching_a_private_name(source):
+    assert list(offences(ast.parse(source), {"_mine"}))
+
+
+def private_names_of(cls):
+    names = set(vars(cls))
+    for value in vars(cls).values():
+        names.update(getattr(getattr(value, "__code__", None), "co_names", ()))
+    return set(filter(is_private, names))
+
+
+def inherited_private_names(cls, tree):
+    """Those of its bases in other libraries, which its own source overrides or uses."""
+    foreign = [base for base in cls.__mro__ if not re.match(r"cump\b|tests\b", base.__module__)]
+    on_self = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    used = {node.attr for node in on_self if ast.unparse(node.value) in ("self", "cls", "super()")}
+    return (used | set(names_defined(tree))) & {name for base in foreign for name in private_names_of(base)}
+
+
+def test_no_class_outside_compat_overrides_or_uses_a_private_name_of_its_base(torch):
+    found = {}
+    for path in CHECKED:
+        classes = [node for node in TREES[path].body if isinstance(node, ast.ClassDef) and node.bases]
+        if classes and path.stem != "ray":  # Importing Ray takes seconds.
+            module = importlib.import_module(module_name(path))
+            found |= {
+                f"{path}: {node.name}": inherited_private_names(vars(module)[node.name], node)
+                for node in classes
+            }
+    assert len(found) > 40
+    assert not {name: names for name, names in found.items() if names}
+
+
+def test_the_scan_sees_a_private_name_that_is_inherited():
+    class Meddler(concurrent.futures.Future):
+        def _invoke_callbacks(self):
+            self._state = self._own
+
+    tree = ast.parse(textwrap.dedent(inspect.getsource(Meddler)))
+    assert inherited_private_names(Meddler, tree) == {"_invoke_callbacks", "_state"}
+
+
+def layer_of(dotted):
+    first = [*dotted.split("."), ""][1]
+    is_module = first == "_core" or (PACKAGE / first).is_dir() or (PACKAGE / f"{first}.py").exists()
+    return first if is_module else ""
+
+
+def test_folders_import_one_way():
+    upward = collections.defaultdict(list)
+    for path, tree in TREES.items():
+        layer = layer_of(module_name(path))
+        assert layer in LAYERS, f"give {layer} its place in LAYERS"
+        for _, _, dotted in imports(tree):
+            if re.match(r"cump\b", dotted) and LAYERS.index(layer_of(dotted)) > LAYERS.index(layer):
+                upward[module_name(path)].append(dotted)
+    assert not upward
+
+
+def test_c_folders_include_one_way():
+    root, upward = PACKAGE.parent / "csrc", []
+    sources = [path.relative_to(root) for path in root.rglob("*.[ch]")]
+    if not sources:
+        pytest.skip("needs the checkout")
+    for source in sources:
+        for header in re.findall(r'^#\s*include "(.+)"', (root / source).read_text(), re.MULTILINE):
+            beside = (root / source).parent / header
+            found = (beside if beside.exists() else root / header).resolve().relative_to(root.resolve())
+            if found.parts[0] not in C_MAY_INCLUDE[source.parts[0]] and str(source) not in C_UNCHECKED:
+                upward.append(f"{source}: {header}")
+    assert not upward
+
+
+def test_every_name_that_compat_offers_is_tested():
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
+    missing = []
+    for path in filter(lambda path: is_within(path, ["_compat"]), TREES):
+        for node in TREES[path].body:
+            name = next(names_defined(node), "_")
+            if not name.startswith("_") and name[0].islower() and f"{path.stem}.{name}" not in tests:
+                missing.append(f"{path.stem}.{name}")
+    assert not missing

@@ -1,0 +1,121 @@
+"""What cump assumes of torch."""
+
+import os
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+
+from tests.support.processes import in_fresh_interpreter
+
+torch = pytest.importorskip("torch")
+
+from cump._compat import torch_memory, torch_runtime, torch_tensors  # noqa: E402
+
+
+def test_a_storages_layout_is_known_and_its_address_is_its_own():
+    assert torch_memory.find_layout()
+    one, other = torch.ones(4), torch.ones(4)
+    addresses = [torch_memory.address_of(tensor.untyped_storage()) for tensor in (one, one[1:], other)]
+    assert addresses[0] == addresses[1] != addresses[2]
+
+
+def test_an_alias_sees_its_memory_and_views_follow_a_swap():
+    torch_memory.find_layout()
+    ones, zeros = torch.ones(4, dtype=torch.uint8), torch.zeros(4, dtype=torch.uint8)
+    alias, view = torch_memory.alias(ones.data_ptr(), 4, ones.device), ones[2:]
+    torch_memory.swap_memory(ones.untyped_storage(), zeros.untyped_storage())
+    assert (view.tolist(), zeros.tolist(), alias.tolist()) == ([0, 0], [1] * 4, [1] * 4)
+
+
+def test_each_kind_of_mapped_storage_is_told_from_the_others(tmp_path):
+    by_descriptor = torch.UntypedStorage._new_using_fd_cpu(8)
+    from_file = torch.UntypedStorage.from_file(str(tmp_path / "file"), True, 8)
+    assert not torch_memory.is_mapped(torch.UntypedStorage(8))
+    assert torch_memory.is_mapped(by_descriptor) and torch_memory.is_mapped(from_file)
+    assert os.fstat(torch_memory.shared_descriptor(by_descriptor)).st_size == 8
+    assert torch_memory.shared_descriptor(from_file) == -1
+
+
+def test_a_capsule_becomes_a_tensor_on_the_same_memory():
+    tensor = torch.ones(3)
+    assert torch_tensors.from_dlpack(torch.utils.dlpack.to_dlpack(tensor)).data_ptr() == tensor.data_ptr()
+
+
+class Guarded(torch.Tensor):
+    __slots__ = ("slot",)
+
+    @classmethod
+    def __torch_function__(cls, *args, **kwargs):
+        raise AssertionError("the subclass's hook ran")
+
+
+def test_a_subclass_is_made_and_given_its_state_without_its_hooks():
+    plain = torch.ones(3)
+    first, second = (torch_tensors.make_subclass(Guarded, plain, True) for _ in range(2))
+    first.slot, first.other = 1, 2
+    with torch_tensors.without_subclass_hooks():
+        torch_tensors.set_state(second, torch_tensors.get_state(first))
+        assert (type(second), second.requires_grad, second.is_leaf) == (Guarded, True, True)
+        assert (second.data_ptr(), second.slot, second.other) == (plain.data_ptr(), 1, 2)
+
+
+def test_lazy_negatives_and_zeros_are_what_they_seem():
+    tensor = torch.ones(1)
+    negative = torch_tensors.negative_view(tensor)
+    assert (negative.is_neg(), negative.data_ptr(), negative.item()) == (True, tensor.data_ptr(), -1)
+    assert torch_tensors.is_zero_tensor(torch._efficientzerotensor(3))
+    assert not torch_tensors.is_zero_tensor(torch.zeros(3))
+
+
+def test_a_sparse_tensor_gives_its_parts_uncoalesced():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2, 3], (4,), check_invariants=False)
+    assert [part.tolist() for part in torch_tensors.coo_parts(sparse)] == [[[1, 1]], [2, 3]]
+
+
+def test_a_module_keeps_its_parts_in_three_attributes():
+    module = torch.nn.BatchNorm1d(2)
+    module.inner = torch.nn.ReLU()
+    holders = {name for name, value in vars(module).items() if isinstance(value, dict) and value}
+    assert holders == set(torch_tensors.MODULE_PARTS)
+
+
+def test_collation_asks_the_given_function_for_nested_tensors_and_then_torch():
+    batch = [{"x": (torch.ones(2), 5)}] * 3
+    assert torch_runtime.collate(batch, len)["x"][0] == 3
+    assert torch_runtime.collate(batch, lambda tensors: None)["x"][0].shape == (3, 2)
+
+
+@in_fresh_interpreter
+def test_a_call_that_waits_for_cuda_does_not_start_it():
+    calls = []
+    torch_runtime.when_cuda_starts(torch, lambda: calls.append(1))
+    assert not calls and not torch.cuda.is_initialized()
+    if torch.cuda.is_available():
+        torch.cuda.init()
+        assert calls == [1]
+
+
+def test_a_group_gives_its_store_and_timeout():
+    store = torch.distributed.HashStore()
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), mock.patch("sys.excepthook"):
+        torch.distributed.init_process_group("gloo", None, timedelta(seconds=77), 1, 0, store)
+    try:
+        group = torch.distributed.group.WORLD
+        assert set(torch_runtime.timeouts_of(group)) == {timedelta(seconds=77)}
+        keys = store.num_keys()
+        torch_runtime.store_of(group).set("key", "value")
+        assert store.num_keys() == keys + 1
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="this torch has no NCCL")
+def test_nccl_has_a_timeout_to_set_and_a_way_to_abort():
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    assert isinstance(options._timeout, timedelta)
+    torch_runtime.set_timeout(options, timedelta(seconds=5))
+    assert options._timeout.seconds == 5
+    backend = mock.Mock(spec=torch.distributed.ProcessGroupNCCL)
+    torch_runtime.abort(backend)
+    assert len(backend.mock_calls) == 1
