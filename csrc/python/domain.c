@@ -88,6 +88,14 @@ static PyObject *redeem_handle(PyObject *module, PyObject *args)
     return handle_or_raise(module, status, lease);
 }
 
+/* exists(object): whether anything still holds it. This takes no lock, so the collector may ask. */
+static PyObject *exists(PyObject *module, PyObject *argument)
+{
+    (void)module;
+    cump_id object = PyLong_AsUnsignedLongLong(argument);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(cump_ledger && cump_record_is_live(object));
+}
+
 static PyObject *ask_keeper(PyObject *module, struct cump_packet packet)
 {
     struct cump_call call = CUMP_CALL_FOREVER;
@@ -294,6 +302,7 @@ PyMethodDef cump_domain_functions[] = {
     {"new_queue", new_queue, METH_VARARGS, NULL},
     {"new_flag", new_flag, METH_NOARGS, NULL},
     {"redeem_handle", redeem_handle, METH_VARARGS, NULL},
+    {"exists", exists, METH_O, NULL},
     {"new_stand_in", new_stand_in, METH_O, NULL},
     {"give_to_fork", CUMP_FAST(give_to_fork), NULL},
     {"bind_stand_in", bind_stand_in, METH_VARARGS, NULL},

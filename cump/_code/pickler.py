@@ -6,21 +6,19 @@ closure, a local class, and whatever a notebook, a REPL or an unguarded script d
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
-import os
 import pickle
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
-from cump._code import functions, namespaces, teardown
+from cump import _core
+from cump._code import classes, functions, namespaces
 from cump._code.fingerprint import IMMUTABLE, fingerprint
 from cump._code.namespaces import MAIN_NAMES, Namespace
 from cump._compat import class_recipes
@@ -29,32 +27,8 @@ from cump._transport.pickling import MessagePickling
 
 _CachedFunction = type(functools.cache(len))
 
-# Classes sent to workers by value. Whoever sends one keeps it for as long as an instance may come back.
-_sent_classes: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
-# By thread, those that their sender has yet to take with `claim_classes`.
-_unclaimed: dict[int, set[type]] = {}
-teardown.register(_unclaimed.clear)
-_class_tokens: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 # Classes received from the parent, with the fingerprint of the attributes that came with them last.
-_received_classes: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
-
-
-def claim_classes() -> set[type] | None:
-    """The classes that this thread has pickled by value since its last call, for the caller to keep."""
-    return _unclaimed.pop(threading.get_ident(), None)
-
-
-@contextlib.contextmanager
-def claiming_classes() -> Iterator[set[type]]:
-    """Gives a set that receives the classes that this thread pickles by value inside the block."""
-    earlier = claim_classes()
-    classes = _unclaimed[threading.get_ident()] = set()
-    try:
-        yield classes
-    finally:
-        claim_classes()
-        if earlier is not None:
-            _unclaimed[threading.get_ident()] = earlier
+_digests: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
 
 
 class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -145,13 +119,10 @@ class ToWorker(_CodePickler):
         if not (recipe := class_recipes.recipe(reduced)):  # A built-in type with no importable name.
             return reduced
         make, arguments, state, fill = recipe
-        token = _class_tokens.setdefault(cls, os.urandom(12))
-        _sent_classes[token] = cls
-        _unclaimed.setdefault(threading.get_ident(), set()).add(cls)
         main = namespaces.main()
         home = (main, fingerprint(cls)) if main.values.get(cls.__qualname__) is cls else None
         whole_state = (fill, self._as_snapshot(state), fingerprint(state), home)
-        return _make_class, (token, make, arguments), whole_state, None, None, _fill_class
+        return _make_class, (classes.flag_for(cls), make, arguments), whole_state, None, None, _fill_class
 
     def _fingerprint(self, namespace: Namespace, name: str, value: object) -> Any:
         if (key := (namespace.token, name)) not in self._this_message:
@@ -168,11 +139,11 @@ class ToWorker(_CodePickler):
 
 
 class ToParent(_CodePickler):
-    """Leaves the parent's globals and classes as they are. It knows nothing of tensors or handles."""
+    """Leaves the parent's globals and classes as they are. A subclass sees to tensors and handles."""
 
     def _reduce_class(self, cls: type) -> Any:
-        if cls in _received_classes:
-            return _sent_class, (_class_tokens[cls], cls.__qualname__)
+        if flag := classes.received.get(cls):
+            return classes.find, (flag, cls.__qualname__)
         return super()._reduce_class(cls)
 
 
@@ -216,28 +187,18 @@ def _goes_by_name(obj: Any, has_same_main: bool) -> bool:
     return _is_importable(module_name)
 
 
-def _make_class(token: bytes, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+def _make_class(flag: _core.Handle, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     cls = make(*arguments)  # cloudpickle returns the class that it made before, if there is one.
-    _class_tokens[cls] = token
-    _received_classes.setdefault(cls, None)
+    classes.received[cls] = flag
     return cls
 
 
 def _fill_class(cls: type, whole_state: tuple[Any, ...]) -> None:
     fill, state, digest, home = whole_state
     # Filling it again would undo what an initializer has stored on the class.
-    if digest is None or digest != _received_classes[cls]:
+    if digest is None or digest != _digests.get(cls):
         fill(cls, state)
-        _received_classes[cls] = digest
+        _digests[cls] = digest
     if home:  # With the class under its name, plain pickling can send its instances to the parent.
         namespace, class_digest = home
         namespace.merge(cls.__qualname__, cls, class_digest)
-
-
-def _sent_class(token: bytes, name: str) -> type:
-    if (cls := _sent_classes.get(token)) is None:
-        raise pickle.UnpicklingError(
-            f"a worker returned the class {name}, or an instance of it, that it had kept from an earlier "
-            "task. The class no longer exists in this process: keep a reference to it"
-        )
-    return cls

@@ -22,7 +22,7 @@ from concurrent.futures import Future
 from typing import Any, NoReturn, cast
 
 from cump import _core
-from cump._code.pickler import TaskPickler, claim_classes
+from cump._code.pickler import TaskPickler
 from cump._errors import DomainError, Error, ShutDown, WorkerDied
 from cump._pool import pool_backup, pool_task
 from cump._pool.pool_task import Task, TaskFuture
@@ -128,8 +128,6 @@ class Dispatcher:
             self.fail(task.tag, self.failure or error)
             if not isinstance(error, Exception):
                 raise
-        finally:
-            task.classes = claim_classes()
 
     def submit(
         self,

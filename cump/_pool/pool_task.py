@@ -19,7 +19,7 @@ class PoolEnded(Error, RuntimeError):
 
 
 class Task:
-    __slots__ = ("backup", "classes", "error", "function", "future", "lane", "owner", "retries_left", "tag")
+    __slots__ = ("backup", "error", "function", "future", "lane", "owner", "retries_left", "tag")
 
     def __init__(self, tag: int, lane: int, function: object, owner: object) -> None:
         self.tag = tag
@@ -30,7 +30,6 @@ class Task:
         self.error: BaseException | None = None  # For such a caller, what came instead of a reply.
         self.backup: object = None  # Unpickles as the call, for a retry.
         self.retries_left = 0
-        self.classes: object = None  # Those that went by value, which its reply may name.
 
     def __str__(self) -> str:
         return f"task {getattr(self.function, '__qualname__', None) or repr(self.function)[:200]}"

@@ -16,7 +16,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 from cump import _core
-from cump._code import namespaces, pickler
+from cump._code import namespaces
 from cump._compat import processes
 from cump._process import child, interpreter, lifeline, output, preload, tracker
 from cump._process.death import Death
@@ -176,8 +176,7 @@ class Popen:
         try:
             # The arguments go first, so that one which is also a global of the target is still shared.
             kind = worker._host_pickler if is_on_host else worker._pickler
-            with pickler.claiming_classes() as self._classes:
-                box._put((processes.arguments_of(worker), worker), pickler=kind)
+            box._put((processes.arguments_of(worker), worker), pickler=kind)
             return bytes(ForkingPickler.dumps(box))
         finally:
             processes.set_spawning_popen(outer)

@@ -1,7 +1,6 @@
 """How long classes that go by value are kept, and what makes a global count as changed."""
 
 import gc
-import pickle
 import weakref
 from unittest import mock
 
@@ -11,7 +10,8 @@ import cump
 from cump._code import fingerprint, pickler
 from cump._process import settings
 from cump._process.process import SupervisedProcess
-from tests.workers.harness import running, server
+from tests.support.processes import PATIENCE, die, wait_until
+from tests.workers.harness import running
 
 
 def new_class():
@@ -32,24 +32,60 @@ def test_a_class_lives_as_long_as_the_process_that_took_it():
         del kind
         gc.collect()
         assert type(process.death().error.unpack()) is watch()
-    gc.collect()
-    assert watch() is None
+    del process
+    wait_until(lambda: is_collected(watch), "the class to be collected")
 
 
 def store(value):
     store.value = value
 
 
-def test_an_instance_that_outlived_its_class_raises_and_names_it():
-    with server() as run:
-        with pickler.claiming_classes() as classes:
-            run(store, new_class())
+def take_stored():
+    return vars(store).pop("value")
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_class_that_only_a_worker_still_uses_comes_back_as_the_parents_own(retries):
+    kind = new_class()
+    watch = weakref.ref(kind)
+    with cump.Pool(1, retries=retries) as pool:
+        pool.apply(store, (kind(),))
+        del kind
         gc.collect()
-        assert {run(lambda: store.value)} == classes
-        del classes
-        gc.collect()
-        with pytest.raises(pickle.UnpicklingError, match=r"Local.*keep a reference"):
-            run(lambda: store.value)
+        assert watch() is not None
+        assert type(pool.apply(take_stored)) is watch()
+
+
+def test_an_unread_reply_keeps_its_class_after_the_worker_has_gone():
+    kind, replies = new_class(), cump.Queue()
+    watch = weakref.ref(kind)
+    with running(SupervisedProcess(settings.Settings(), reply_with, (replies, kind))) as process:
+        process.join()
+    del kind, process
+    gc.collect()
+    assert watch() is not None
+    assert replies.get(timeout=PATIENCE) is watch()
+
+
+def reply_with(replies, value):
+    replies._put(value, pickler=pickler.ReplyPickler)
+
+
+def is_collected(watch):
+    cump.empty_cache()
+    gc.collect()
+    return watch() is None
+
+
+def test_a_killed_workers_classes_are_let_go():
+    kind = new_class()
+    watch = weakref.ref(kind)
+    with cump.Pool(1) as pool:
+        pool.apply(store, (kind,))
+        del kind
+        with pytest.raises(cump.WorkerDied):
+            pool.apply(die)
+        wait_until(lambda: is_collected(watch), "the class to be collected")
 
 
 def test_a_shared_tensor_is_not_read_and_changes_only_with_its_place_or_shape(torch):
@@ -86,5 +122,4 @@ def test_a_class_lives_as_long_as_its_task_in_both_processes():
         assert type(future.result()) is watch()
         del future
         assert pool.apply(count_local_classes) == 0
-        gc.collect()
-        assert watch() is None
+        wait_until(lambda: is_collected(watch), "the class to be collected")
