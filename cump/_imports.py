@@ -1,7 +1,9 @@
-"""Acting on a module once the program has imported it."""
+"""Acting on a module once the program has imported it, and importing one beside signal handlers."""
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -19,6 +21,19 @@ def after_import(name: str, action: Callable[[Any], object]) -> None:
     _actions.setdefault(name, []).append(action)
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
+
+
+def was_overlooked(error: ModuleNotFoundError) -> bool:
+    """Whether the module is there after all, so that importing it again will work.
+
+    If a signal's handler raises an OSError, such as TimeoutError, while Python looks for a module's file,
+    Python swallows it and concludes that there is no such file.
+    """
+    importlib.invalidate_caches()
+    try:
+        return bool(error.name and importlib.util.find_spec(error.name))
+    except (ImportError, ValueError):
+        return False
 
 
 class _Watcher:

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 
 from cump import _core
 from cump._compat import cpython
+from cump._imports import was_overlooked
 from cump._transport import frameworks
 
 _LARGEST_REUSED = 4096  # Bytes of pickle. A pickler's memo never shrinks, and is wiped for each message.
@@ -99,9 +100,14 @@ def encode(obj: object, packer: _core.Packer, kind: type[MessagePickling] | None
     return pieces
 
 
-def decode(pickled: _core.Span, parts: list[object]) -> Any:
-    if not parts:
-        return pickle.loads(pickled)
-    unpickler: Any = _Unpickler(io.BytesIO(pickled))
-    unpickler.persistent_load = parts.__getitem__
-    return unpickler.load()
+def decode(pickled: _core.Span, parts: list[object], may_repeat: bool = True) -> Any:
+    try:
+        if not parts:
+            return pickle.loads(pickled)
+        unpickler: Any = _Unpickler(io.BytesIO(pickled))
+        unpickler.persistent_load = parts.__getitem__
+        return unpickler.load()
+    except ModuleNotFoundError as error:
+        if not (may_repeat and was_overlooked(error)):
+            raise
+    return decode(pickled, parts, may_repeat=False)

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import importlib
+import itertools
+import os
 import pickle
 import pkgutil
 import queue
@@ -333,3 +336,39 @@ def test_signals_at_arbitrary_instants_lose_and_repeat_nothing(kind):
     signal.setitimer(signal.ITIMER_REAL, 0)
     messages = [message for batch in [*batches, drain(q)] for message in batch]
     assert [(number, value_of(array)) for number, array in messages] == [(n, n) for n in range(sent)]
+
+
+@contextlib.contextmanager
+def interrupting_stat(number):
+    """A handler raises TimeoutError in that call of stat, which an import takes for a missing file."""
+    calls = itertools.count(1)
+
+    def count_calls(frame, event, function):
+        if event == "c_call" and function is os.stat and next(calls) == number:
+            signal.raise_signal(SIGNAL)
+
+    with handled_by(functools.partial(fail, TimeoutError)):
+        sys.setprofile(count_calls)
+        try:
+            yield lambda: sys.getprofile() is None
+        finally:
+            sys.setprofile(None)
+
+
+def test_a_timeout_while_a_messages_module_is_looked_for_does_not_lose_the_message(tmp_path, monkeypatch):
+    (tmp_path / "imported_on_arrival.py").write_text("class Message: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    q = cump.Queue()
+    for number in itertools.count(1):
+        q.put(importlib.import_module("imported_on_arrival").Message())
+        del sys.modules["imported_on_arrival"], sys.path_importer_cache[str(tmp_path)]
+        got = []
+        with interrupting_stat(number) as was_interrupted:
+            with contextlib.suppress(TimeoutError):
+                got.append(q.get_nowait())
+            is_last = not was_interrupted()
+        assert [type(message).__name__ for message in got + drain(q)] == ["Message"]
+        if is_last:
+            break
+    del sys.modules["imported_on_arrival"]
+    assert number > 2

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cump import _core
-from cump._imports import after_import
+from cump._imports import after_import, was_overlooked
 
 ContainerRule = Callable[[Any, _core.Packer], Any]
 """Tells the packer which tensors inside a value stay on the host. Returns its reduce value, or None."""
@@ -50,7 +50,12 @@ def register(adapter: Adapter) -> None:
 
 
 def load(name: str) -> None:
-    module = importlib.import_module(f"{__name__}.{name}")
+    try:
+        module = importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        if not was_overlooked(error):
+            raise
+        module = importlib.import_module(f"{__name__}.{name}")
     if name == "cupy":  # A reader on the host imports that adapter without CuPy, so it registers apart.
         module.install()
 
