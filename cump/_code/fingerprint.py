@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from cump._code.namespaces import MAIN_NAMES
+from cump._transport.interrupts import is_interruption
 from cump._transport.shared import is_shared
 
 IMMUTABLE = (type(None), bool, int, float, complex, str, bytes, ModuleType)
@@ -26,8 +27,10 @@ def fingerprint(value: object) -> bytes | None:
     sink = _Digest()
     try:
         _ContentPickler(sink, protocol=5).dump(value)
-    except Exception:  # Whether it can be sent is for the real pickler to say.
-        return None
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return None  # Whether it can be sent is for the real pickler to say.
     return sink.state.digest()
 
 

@@ -100,7 +100,7 @@ def encode(obj: object, packer: _core.Packer, kind: type[MessagePickling] | None
     return pieces
 
 
-def decode(pickled: _core.Span, parts: list[object], may_repeat: bool = True) -> Any:
+def decode(pickled: _core.Span | bytes, parts: list[object], may_repeat: bool = True) -> Any:
     try:
         if not parts:
             return pickle.loads(pickled)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import queue
-import signal
-import traceback
 import warnings
 
 from cump import _core, _errors
-from cump._transport import captures, children, domain, frameworks, handles, lifecycle, pickling
+from cump._transport import captures, children, domain, frameworks, handles, interrupts, lifecycle, pickling
 
 _has_warned_of_fallback = False
 
@@ -42,20 +40,6 @@ def _need_torch(with_cuda: bool) -> None:
         torch_cuda.start()
 
 
-def _is_interruption(error: BaseException) -> bool:
-    """Whether a signal's handler raised `error`. A handler is passed the frame that it has interrupted."""
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        values = [item for value in frame.f_locals.values() for item in _items(value)]
-        if frame.f_code in handlers or (frame.f_back and any(value is frame.f_back for value in values)):
-            return True
-    return isinstance(error, KeyboardInterrupt)
-
-
-def _items(value: object) -> tuple[object, ...]:
-    return value[:4] if type(value) is tuple else (value,)
-
-
 def install() -> None:
     _core.configure(
         Empty=queue.Empty,
@@ -67,7 +51,7 @@ def install() -> None:
         DomainError=_errors.DomainError,
         encode=pickling.encode,
         decode=pickling.decode,
-        is_interruption=_is_interruption,
+        is_interruption=interrupts.is_interruption,
         warn_of_losses=_warn_of_losses,
         warn_of_fallback=_warn_of_fallback,
         start_sweeper=lifecycle.start_sweeper,

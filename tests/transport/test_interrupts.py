@@ -18,6 +18,7 @@ import pytest
 
 import cump
 import cump.multiprocessing as mp
+from cump._code.fingerprint import fingerprint
 from tests.support.processes import PATIENCE, in_fresh_interpreter, wait_until
 from tests.support.tensors import filled, value_of
 from tests.transport.common import FailsOnArrival, get_values, in_thread, put_values
@@ -203,6 +204,18 @@ class SignalsOnArrival:
         return signal_once, ()
 
 
+def signal_once_and_wrap():
+    try:
+        return signal_once()
+    except TimeoutError as error:
+        raise LookupError from error
+
+
+class WrapsItsFailure(SignalsOnArrival):
+    def __reduce__(self):
+        return signal_once_and_wrap, super().__reduce__()[1]
+
+
 class SignalsOnDeparture:
     def __reduce__(self):
         signal.raise_signal(SIGNAL)
@@ -372,3 +385,40 @@ def test_a_timeout_while_a_messages_module_is_looked_for_does_not_lose_the_messa
             break
     del sys.modules["imported_on_arrival"]
     assert number > 2
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_the_drop_in_does_not_take_an_interrupted_attribute_for_one_that_cannot_travel(torch, kind):
+    q, tensor = mp.Queue(), torch.ones(2)
+    tensor.note = SignalsOnDeparture()
+    with interrupted_by(kind):
+        q.put(tensor)
+    tensor.note = SignalsOnArrival()
+    q.put(tensor)
+    with interrupted_by(kind):
+        q.get()
+    assert [arrived.note for arrived in drain(q)] == ["rebuilt"]
+
+
+def test_an_interrupt_is_not_taken_for_a_global_that_cannot_be_hashed():
+    with interrupted_by(TimeoutError):
+        fingerprint(SignalsOnDeparture())
+
+
+def test_an_interrupt_counts_though_a_library_wraps_it_in_an_error_of_its_own():
+    q = cump.Queue()
+    q.put(WrapsItsFailure())
+    with handled_by(functools.partial(fail, TimeoutError)), pytest.raises(LookupError):
+        q.get()
+    assert drain(q) == ["rebuilt"]
+
+
+def test_a_message_that_fails_while_an_interrupt_is_being_handled_is_not_put_back():
+    q = cump.Queue()
+    q.put_many([FailsOnArrival(), 2])
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        with pytest.raises(ValueError, match="not a number"):
+            q.get()
+    assert drain(q) == [2]

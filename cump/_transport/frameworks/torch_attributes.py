@@ -6,7 +6,6 @@ or would take other tensors along.
 
 from __future__ import annotations
 
-import contextlib
 import io
 import pickle
 from typing import Any
@@ -15,7 +14,8 @@ import torch
 
 from cump import _core
 from cump._compat import cpython
-from cump._transport.pickling import Departing
+from cump._transport.interrupts import is_interruption
+from cump._transport.pickling import Departing, decode
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _NOT_PLAIN = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, _core.Handle, _core.Span, Departing)
@@ -35,13 +35,20 @@ def pack(tensor: torch.Tensor) -> dict[str, Any]:
         if type(value) in _ATOMS:
             packed[name] = value
             continue
-        with contextlib.suppress(Exception), io.BytesIO() as file:
+        file = io.BytesIO()
+        try:
             _PlainPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
             packed[name] = (file.getvalue(),)
+        except Exception as error:
+            if is_interruption(error):
+                raise
     return packed
 
 
 def unpack(tensor: torch.Tensor, packed: dict[str, Any]) -> None:
     for name, value in packed.items():
-        with contextlib.suppress(Exception):
-            vars(tensor)[name] = pickle.loads(value[0]) if type(value) is tuple else value
+        try:
+            vars(tensor)[name] = decode(value[0], []) if type(value) is tuple else value
+        except Exception as error:
+            if is_interruption(error):
+                raise
