@@ -31,16 +31,16 @@ enum {
 
 #define FORKED_WITHOUT_EXEC 0x40
 
-static int spawn(char *const argv[], char *const env[], posix_spawn_file_actions_t *actions, short flags)
+static int spawn_detached(char *const argv[], posix_spawn_file_actions_t *actions)
 {
     sigset_t none;
     sigemptyset(&none);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setflags(&attributes, (short)(flags | POSIX_SPAWN_SETSIGMASK));
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
     pid_t pid = 0;
-    int result = posix_spawn(&pid, argv[0], actions, &attributes, argv, env);
+    int result = posix_spawn(&pid, argv[0], actions, &attributes, argv, environ);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(actions);
     if (result == 0)
@@ -49,48 +49,6 @@ static int spawn(char *const argv[], char *const env[], posix_spawn_file_actions
     int status = cump_status_of_errno("posix_spawn");
     cump_status_append(" (%s)", argv[0]);
     return status;
-}
-
-/* C libraries often leave out close-on-exec, and a child that held their sockets would keep them open. */
-static int close_inheritable(posix_spawn_file_actions_t *actions, const int *keep_fds, size_t keep_count)
-{
-    DIR *open_fds = opendir("/proc/self/fd");
-    if (!open_fds)
-        return errno;
-    int result = 0;
-    for (struct dirent *entry = readdir(open_fds); entry && result == 0; entry = readdir(open_fds)) {
-        int fd = (int)strtol(entry->d_name, NULL, 10);
-        bool is_stray = fd > STDERR_FILENO && fcntl(fd, F_GETFD) == 0;
-        for (size_t i = 0; i < keep_count && is_stray; i++)
-            is_stray = keep_fds[i] != fd;
-        if (is_stray)
-            result = posix_spawn_file_actions_addclose(actions, fd);
-    }
-    closedir(open_fds);
-    return result;
-}
-
-int cump_launch(char *const argv[], char *const env[], const int *keep_fds, size_t keep_count)
-{
-    /* Copying a descriptor away and back clears close-on-exec in the child alone, on any C library. */
-    int spare = STDERR_FILENO + 1;
-    for (size_t i = 0; i < keep_count; i++)
-        spare = CUMP_MAX(spare, keep_fds[i] + 1);
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    int result = close_inheritable(&actions, keep_fds, keep_count);
-    for (size_t i = 0; i < keep_count && result == 0; i++) {
-        result = posix_spawn_file_actions_adddup2(&actions, keep_fds[i], spare);
-        if (result == 0)
-            result = posix_spawn_file_actions_adddup2(&actions, spare, keep_fds[i]);
-    }
-    if (result == 0 && keep_count > 0)
-        result = posix_spawn_file_actions_addclose(&actions, spare);
-    if (result == 0)
-        return spawn(argv, env, &actions, 0);
-    posix_spawn_file_actions_destroy(&actions);
-    errno = result == EBADF ? EMFILE : result; /* the spare number is past the limit */
-    return cump_status_of_errno("posix_spawn_file_actions");
 }
 
 int cump_launch_keeper(const char *program, const char *address, pid_t anchor, int listener)
@@ -108,7 +66,7 @@ int cump_launch_keeper(const char *program, const char *address, pid_t anchor, i
     posix_spawn_file_actions_adddup2(&actions, copy, CUMP_KEEPER_LISTEN_FD);
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
-    int pid = spawn(argv, environ, &actions, POSIX_SPAWN_SETSID);
+    int pid = spawn_detached(argv, &actions);
     close(copy);
     if (pid < 0)
         return pid;

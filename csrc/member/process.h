@@ -6,9 +6,6 @@
 #include <stddef.h>
 #include <sys/types.h>
 
-/* Returns the child's pid. `keep_fds` stay open in it under the same numbers. */
-int cump_launch(char *const argv[], char *const env[], const int *keep_fds, size_t keep_count);
-
 /* Starts a keeper on a listening socket, detached from this process and its standard streams. */
 int cump_launch_keeper(const char *program, const char *address, pid_t anchor, int listener);
 

@@ -198,6 +198,8 @@ static PyObject *build_tensor(struct cump_state *state, const struct placed *pla
         cump_dlpack_export(placed->lease, placed->start, part->dtype, part->dimensions, part->geometry);
     PyObject *tensor = capsule ? PyObject_CallOneArg(state->from_dlpack, capsule) : NULL;
     Py_XDECREF(capsule);
+    if (tensor && part->flags & CUMP_PART_ONE_STORAGE)
+        Py_SETREF(tensor, PyObject_CallOneArg(state->reunite, tensor));
     return tensor;
 }
 

@@ -37,6 +37,7 @@
     X(is_gpu_shared)    \
     X(keep_for_stream)  \
     X(tie)              \
+    X(reunite)          \
     X(is_interruption)  \
     X(share_whole)      \
     X(exact_dtypes)     \

@@ -164,6 +164,7 @@ static int add_reference(struct cump_packer *packer, struct source *source, stru
                     CUMP_FAIL(CUMP_DEVICE, "a shared tensor travels by reference, so it cannot change "
                                            "device; send a snapshot, with share=False or clone()"));
     source->flags |= CUMP_PART_REFERENCE | (lease->is_shared || !lease->base ? CUMP_PART_WHOLE : 0);
+    source->flags |= packer->is_drop_in && source->memory == &cump_host_memory ? CUMP_PART_ONE_STORAGE : 0;
     source->identity = source->start ? 0 : (uintptr_t)lease;
     struct cump_part *part = add_part(packer, source, source->memory);
     int joined = part ? join_twin(packer, source, part) : -1;

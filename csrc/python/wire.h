@@ -26,6 +26,7 @@ enum {
     CUMP_PART_MOVABLE = 4,
     CUMP_PART_READONLY = 8,
     CUMP_PART_COPIED_OUT = 16,
+    CUMP_PART_ONE_STORAGE = 32, /* a reader that has a torch storage on these bytes uses that one */
 };
 
 struct cump_part {

@@ -17,7 +17,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from cump._code import teardown
+from cump._code import strays, teardown
 from cump._code.script import Script, guarded_script
 
 MAIN_NAMES = ("__main__", "__mp_main__")
@@ -35,7 +35,8 @@ class Namespace:
         _by_token[token] = _by_identity[id(values)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _counterpart, (self.token, self.values.get("__name__"), self.values.get("__package__"))
+        name = self.values.get("__name__")
+        return _counterpart, (self.token, name, self.values.get("__package__"), strays.named(name or ""))
 
     def workers_import(self, name: str) -> bool:
         """Whether a worker gets this global from its own import of the script."""
@@ -98,13 +99,20 @@ def install_main(token: bytes, script: Script | None) -> None:
     """In a new worker, make __main__ the counterpart of the parent's."""
     # A script runs under the name that the standard library gives it, so that its guard stays shut.
     module = ModuleType("__mp_main__" if script else "__main__")
+    if script and script.is_frozen:
+        module = sys.modules["__main__"]
     vars(module)["__builtins__"] = builtins
     sys.modules.update(dict.fromkeys(MAIN_NAMES, module))
     Namespace(token, vars(module), script).import_script(module)
 
 
-def _counterpart(token: bytes, name: str | None, package: str | None) -> Namespace:
+def _counterpart(
+    token: bytes, name: str | None, package: str | None, stray: strays.Stray | None
+) -> Namespace:
     with _creating:
-        namespace = _by_token.get(token) or Namespace(token, {"__name__": name, "__builtins__": builtins})
+        if not (namespace := _by_token.get(token)):
+            values: dict[str, Any] = vars(stray.module()) if stray else {"__name__": name}
+            values.setdefault("__builtins__", builtins)
+            namespace = Namespace(token, values)
     namespace.values["__package__"] = package  # For relative imports inside a function.
     return namespace

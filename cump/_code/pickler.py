@@ -1,7 +1,7 @@
 """Picklers for messages that carry code.
 
 A function or class that the other side can import goes by name. Anything else goes by value: a lambda, a
-closure, a local class, and whatever a notebook, a REPL or an unguarded script defines.
+closure, a local class, and whatever a notebook, a REPL, an unguarded script or a stray module defines.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from cump import _core
-from cump._code import classes, functions, namespaces
+from cump._code import classes, functions, namespaces, strays
 from cump._code.fingerprint import IMMUTABLE, fingerprint
 from cump._code.namespaces import MAIN_NAMES, Namespace
 from cump._compat import class_recipes
@@ -40,14 +40,14 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is not FunctionType and kind is not _CachedFunction and not issubclass(kind, type):
             return NotImplemented
-        if _goes_by_name(obj, self.has_same_main):
+        if self._goes_by_name(obj):
             return NotImplemented
         if kind is _CachedFunction:
             return functions.reduce_cached(obj)
         if kind is not FunctionType:
             return self._reduce_class(obj)
         name = obj.__globals__.get("__name__")
-        if _is_importable(name) and vars(sys.modules[name]) is obj.__globals__:
+        if self._is_importable(name) and vars(sys.modules[name]) is obj.__globals__:
             return functions.reduce(obj, name)
         return self._reduce_function(obj)
 
@@ -66,7 +66,30 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         finally:
             self._this_message.clear()
 
+    def _goes_by_name(self, obj: Any) -> bool:
+        module_name, qualified_name = getattr(obj, "__module__", None), obj.__qualname__
+        found = sys.modules.get(module_name or "")
+        for name in qualified_name.split("."):
+            found = getattr(found, name, None)
+        if found is not obj:
+            return False
+        if module_name in MAIN_NAMES:
+            return self.has_same_main or namespaces.main().workers_can_look_up(qualified_name)
+        return self._is_importable(module_name)
+
+    def _is_importable(self, module_name: Any) -> bool:
+        if module_name in MAIN_NAMES or module_name not in sys.modules or self._lacks(module_name):
+            return False
+        by_value = cloudpickle.list_registry_pickle_by_value()
+        return not by_value or not any(f"{module_name}.".startswith(f"{name}.") for name in by_value)
+
+    def _lacks(self, module_name: str) -> bool:
+        """Whether the other side may be unable to find this loaded module by its name."""
+        return strays.is_stand_in(module_name)
+
     def _reduce_class(self, cls: type) -> Any:
+        if self._lacks(cls.__module__):  # cloudpickle takes every loaded module for importable.
+            return class_recipes.by_value(cls)
         return super().reducer_override(cls)
 
     def _reduce_function(self, function: FunctionType) -> Any:
@@ -102,6 +125,9 @@ class _ShareRule:
 class ToWorker(_CodePickler):
     share: bool | None
 
+    def _lacks(self, module_name: str) -> bool:
+        return not self.has_same_main and strays.named(module_name) is not None
+
     def _reduce_function(self, function: FunctionType) -> Any:
         name = function.__globals__.get("__name__")
         if name not in MAIN_NAMES and vars(sys.modules.get(name or "", sys)) is not function.__globals__:
@@ -112,6 +138,11 @@ class ToWorker(_CodePickler):
             for name, value in functions.globals_read(function).items()
             if not namespace.workers_import(name)
         ]
+        if stray := strays.named(name or ""):  # A worker that has loaded it needs nothing unpicklable sent.
+            shipped = [
+                (name, value if digest or isinstance(value, IMMUTABLE) else Call(stray.require, name), digest)
+                for name, value, digest in shipped
+            ]
         return functions.reduce(function, namespace, self._as_snapshot(shipped))
 
     def _reduce_class(self, cls: type) -> Any:
@@ -119,10 +150,12 @@ class ToWorker(_CodePickler):
         if not (recipe := class_recipes.recipe(reduced)):  # A built-in type with no importable name.
             return reduced
         make, arguments, state, fill = recipe
-        main = namespaces.main()
-        home = (main, fingerprint(cls)) if main.values.get(cls.__qualname__) is cls else None
+        stray = strays.named(cls.__module__)
+        namespace = namespaces.of(vars(sys.modules[stray.name])) if stray else namespaces.main()
+        home = (namespace, fingerprint(cls)) if namespace.values.get(cls.__qualname__) is cls else None
         whole_state = (fill, self._as_snapshot(state), fingerprint(state), home)
-        return _make_class, (classes.flag_for(cls), make, arguments), whole_state, None, None, _fill_class
+        making = (classes.flag_for(cls), make, arguments, stray, cls.__qualname__)
+        return _make_class, making, whole_state, None, None, _fill_class
 
     def _fingerprint(self, namespace: Namespace, name: str, value: object) -> Any:
         if (key := (namespace.token, name)) not in self._this_message:
@@ -168,32 +201,23 @@ class ReplyPickler(MessagePickling, ToParent):
     """For messages from a worker to its parent."""
 
 
-def _is_importable(module_name: Any) -> bool:
-    if module_name in MAIN_NAMES or module_name not in sys.modules:
-        return False
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    return not by_value or not any(f"{module_name}.".startswith(f"{name}.") for name in by_value)
-
-
-def _goes_by_name(obj: Any, has_same_main: bool) -> bool:
-    module_name, qualified_name = getattr(obj, "__module__", None), obj.__qualname__
-    found = sys.modules.get(module_name or "")
-    for name in qualified_name.split("."):
-        found = getattr(found, name, None)
-    if found is not obj:
-        return False
-    if module_name in MAIN_NAMES:
-        return has_same_main or namespaces.main().workers_can_look_up(qualified_name)
-    return _is_importable(module_name)
-
-
-def _make_class(flag: _core.Handle, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+def _make_class(
+    flag: _core.Handle,
+    make: Callable[..., type],
+    arguments: tuple[Any, ...],
+    stray: strays.Stray | None,
+    name: str,
+) -> type:
+    if stray and isinstance(own := stray.look_up(name), type):
+        return own
     cls = make(*arguments)  # cloudpickle returns the class that it made before, if there is one.
     classes.received[cls] = flag
     return cls
 
 
 def _fill_class(cls: type, whole_state: tuple[Any, ...]) -> None:
+    if cls not in classes.received:  # This worker has loaded the class's module itself.
+        return
     fill, state, digest, home = whole_state
     # Filling it again would undo what an initializer has stored on the class.
     if digest is None or digest != _digests.get(cls):

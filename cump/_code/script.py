@@ -7,11 +7,11 @@ import dataclasses
 import dis
 import importlib.util
 import os
+import sys
 import tokenize
 import traceback
 from collections.abc import Collection, Iterator
-from types import CodeType, ModuleType
-from typing import Any
+from types import CodeType, FrameType, ModuleType
 
 from cump._compat import cpython, processes
 
@@ -24,8 +24,11 @@ class Script:
     module_name: str | None  # Set if it was run by `python -m`.
     imported: frozenset[str]  # Names that importing it binds, and the guarded block leaves alone.
     late: frozenset[str]  # Names that the guarded block binds, or that only functions bind.
+    is_frozen: bool = False  # A frozen program's worker has run it already, as far as `freeze_support`.
 
     def run_in(self, module: ModuleType) -> None:
+        if self.is_frozen:
+            return
         module.__file__ = self.path
         if self.module_name and (spec := importlib.util.find_spec(self.module_name)):
             module.__spec__, module.__package__, module.__loader__ = spec, spec.parent, spec.loader
@@ -34,6 +37,8 @@ class Script:
 
 def guarded_script(main: ModuleType) -> Script | None:
     """Describe `main`, or return None if it has no file or importing it would run the program again."""
+    if getattr(sys, "frozen", False):
+        return _frozen_script(main)
     module_name = getattr(getattr(main, "__spec__", None), "name", None)
     file = getattr(main, "__file__", None)
     if not file or (module_name or "").rpartition(".")[2] == "__main__":
@@ -47,8 +52,8 @@ def guarded_script(main: ModuleType) -> Script | None:
         return None
 
     guards = list(_guards(tree))
-    line = _running_line(vars(main))
-    if not any(line is None or _body_covers(guard, line) for guard in guards):
+    frame = _running_frame(main)
+    if not any(frame is None or _body_covers(guard, frame.f_lineno) for guard in guards):
         return None
 
     inside = _bound_names([statement for guard in guards for statement in guard.body], path)
@@ -57,6 +62,23 @@ def guarded_script(main: ModuleType) -> Script | None:
         guard.body = [ast.copy_location(ast.Pass(), guard)]
     outside = _bound_names(tree.body, path)
     return Script(path, module_name, frozenset(outside - inside), frozenset(inside | (declared - outside)))
+
+
+def _frozen_script(main: ModuleType) -> Script | None:
+    """With no source, the bytecode tells what is bound before the guard, or before `freeze_support`."""
+    if not (frame := _running_frame(main)):
+        return None
+    before: set[str] = set()
+    after: set[str] = set()
+    bound = before
+    for step in dis.get_instructions(frame.f_code):
+        if step.opname.startswith("LOAD") and step.argval in ("__main__", "freeze_support"):
+            bound = after
+        elif step.opname in ("STORE_NAME", "STORE_GLOBAL"):
+            bound.add(step.argval)
+    imported = frozenset(before - after if bound is after else ())
+    late = frozenset(before | after | {name for name in vars(main) if not name.startswith("__")}) - imported
+    return Script(frame.f_code.co_filename, None, imported, late, is_frozen=True)
 
 
 def names_used(code: CodeType, operations: Collection[str]) -> set[str]:
@@ -98,9 +120,9 @@ def _body_covers(guard: ast.If, line: int) -> bool:
     return guard.body[0].lineno <= line <= (guard.body[-1].end_lineno or line)
 
 
-def _running_line(namespace: dict[str, Any]) -> int | None:
-    """The line of the module's top level that the main thread is in; None once the module has ended."""
+def _running_frame(main: ModuleType) -> FrameType | None:
+    """The main thread's frame for the module's top level; None once the module has ended."""
     frame = cpython.main_thread_frame()
     stack = list(traceback.walk_stack(frame)) if frame else []
-    lines = [n for f, n in stack if f.f_globals is namespace and f.f_code.co_name == "<module>"]
-    return lines[-1] if lines else None
+    frames = [f for f, _ in stack if f.f_globals is vars(main) and f.f_code.co_name == "<module>"]
+    return frames[-1] if frames else None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cloudpickle import cloudpickle
+
 
 class Recipe(NamedTuple):
     """`make(*arguments)` gives an empty class, or the one it made before; `fill(cls, state)` the rest."""
@@ -21,3 +23,8 @@ def recipe(reduced: Any) -> Recipe | None:
         return None
     make, arguments, state, _, _, fill = reduced
     return Recipe(make, arguments, state, fill)
+
+
+def by_value(cls: type) -> Any:
+    """What `reducer_override` gives for a class that can't be imported, whatever it takes this one for."""
+    return cloudpickle._dynamic_class_reduce(cls)

@@ -16,8 +16,6 @@ Reducer = Callable[[Any], Any]
 
 OUTERMOST_CODE = ("<module>", "_run_module_as_main")
 """The name of a program's outermost frame: for a script, and for `python -m`."""
-BLOCK_INTERRUPTS = "import _signal; _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGINT])"
-"""A first statement for a new interpreter. Importing the public `signal` would give Ctrl-C time to land."""
 typing_cache_clearers: list[Callable[[], object]] = vars(typing)["_cleanups"]
 """typing's caches hold each class in an annotation such as Optional[Model]."""
 

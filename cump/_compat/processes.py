@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 import os
+import pickle
 import sys
+import threading
 from collections.abc import Callable
 from multiprocessing import context, process, resource_tracker, spawn, util
 from multiprocessing.process import BaseProcess
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 _process: Any = process
 _spawn: Any = spawn
@@ -45,7 +48,11 @@ class ProcessBase(BaseProcess):
         """Called in the child, before `run`."""
 
     @staticmethod
-    def _Popen(child: ProcessBase) -> Any:
+    def _Popen(child: BaseProcess) -> Any:
+        if not isinstance(
+            child, ProcessBase
+        ):  # A multiprocessing.Process, with cump's as the default context.
+            return standard_launcher("spawn")(child)
         return child._cump_launch()
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
@@ -70,16 +77,48 @@ class ContextBase(context.BaseContext):
         self._name = method
 
 
+def add_start_method(name: str, named: context.BaseContext) -> None:
+    """Make `multiprocessing.get_context(name)` give a context."""
+    vars(context)["_concrete_contexts"][name] = named
+
+
+class _PipeEnd:
+    """One queue serves as both ends of a pipe, so closing an end does nothing."""
+
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+        self.send = queue.put
+
+    def fileno(self) -> Any:
+        return self._queue._read_end().fileno()
+
+    def recv(self) -> Any:
+        return self._queue._read_end().recv()
+
+    def poll(self) -> bool:
+        """A pool asks only in order to drain a pipe that may be blocking its writer, as no put here is."""
+        return False
+
+    def close(self) -> None:
+        pass
+
+
 class ResultQueue:
-    """A queue that ProcessPoolExecutor can wait on and read from."""
+    """A queue with `put` and `get` that ProcessPoolExecutor and multiprocessing.pool can use as their own."""
 
     def _read_end(self) -> Any:
         """An object with the `fileno` and `recv` of a pipe's end."""
         raise NotImplementedError
 
     @property
-    def _reader(self) -> Any:
-        return self._read_end()
+    def _reader(self) -> _PipeEnd:
+        return _PipeEnd(self)
+
+    _writer = _reader
+
+    @property
+    def _rlock(self) -> Any:
+        return threading.Lock()
 
 
 def get_executable() -> str | bytes:
@@ -144,7 +183,47 @@ def preparation(name: str, search_path: list[str]) -> dict[str, Any]:
     }
     if _util._logger:
         data["log_level"] = _util._logger.getEffectiveLevel()
-    return data
+    return _added_by_tools(name) | data
+
+
+def _added_by_tools(name: str) -> dict[str, Any]:
+    """coverage.py, for one, wraps get_preparation_data to add an object that acts as it is unpickled."""
+    if getattr(spawn.get_preparation_data, "__globals__", None) is vars(spawn):
+        return {}
+    method = multiprocessing.get_start_method(allow_none=True)
+    try:
+        data = spawn.get_preparation_data(name)
+    finally:
+        if method is None:
+            multiprocessing.set_start_method(None, force=True)
+    return {key: value for key, value in data.items() if not key.startswith("init_main_")}
+
+
+class _Entry(NamedTuple):
+    """Stands where `freeze_support` expects a process object."""
+
+    module: str
+    argument: object
+
+    def _bootstrap(self, parent_sentinel: int) -> None:
+        os.close(parent_sentinel)
+        importlib.import_module(self.module).main(self.argument)
+
+
+def frozen_request(search_path: list[str], module: str, argument: object) -> bytes:
+    """What makes `freeze_support` call `module.main(argument)`."""
+    return pickle.dumps({"sys_path": search_path, "sys_argv": [""]}) + pickle.dumps(_Entry(module, argument))
+
+
+def frozen_command(request_fd: int) -> list[str]:
+    """Starts this frozen program so that its `freeze_support` reads a request."""
+    return spawn.get_command_line(pipe_handle=request_fd)
+
+
+def is_undiverted_helper() -> bool:
+    """Whether this frozen program was started as a worker or a resource tracker, and has run on as itself."""
+    is_tracker = any(word.startswith("from multiprocessing.resource_tracker ") for word in sys.argv[1:])
+    return is_tracker or spawn.is_forking(sys.argv)
 
 
 def inherit(data: dict[str, Any], receive: Callable[[], Any]) -> Any:

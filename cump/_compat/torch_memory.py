@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import warnings
 from typing import Any
 
@@ -23,6 +24,20 @@ is_mapped = _torch._C.StorageBase.is_shared
 def address_of(storage: Storage) -> int:
     """Tells a storage from all others that exist."""
     return int(storage._cdata)
+
+
+class WeakStorage:
+    """Finds a storage while it has a tensor or an object, and doesn't keep its memory."""
+
+    __slots__ = ("__del__", "_address")
+
+    def __init__(self, storage: Storage) -> None:
+        self._address = storage._weak_ref()
+        # A finalizer written in Python could swallow a KeyboardInterrupt.
+        self.__del__ = functools.partial(storage._free_weak_ref, self._address)
+
+    def get(self) -> Storage | None:
+        return _torch.UntypedStorage._new_with_weak_ptr(self._address)
 
 
 def shared_descriptor(storage: Storage) -> int | None:

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+THREAD_NAMING = ("_get_thread_name", "_set_thread_name")
+"""Functions of torch.multiprocessing that loaders in other libraries call."""
+
 
 def when_cuda_starts(torch: Any, action: Callable[[], object]) -> None:
     """Call `action` once torch has initialised CUDA for a reason of its own."""

@@ -43,6 +43,7 @@ class Popen:
 
     def __init__(self, worker: Process) -> None:
         processes.refuse_while_importing_main()
+        interpreter.require_freeze_support()
         processes.flush_streams()
         self.returncode: int | None = None
         self._parent_pid = os.getpid()

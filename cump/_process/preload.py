@@ -26,7 +26,7 @@ _KEPT_WARM = 4
 
 
 class _Server:
-    def __init__(self, modules: tuple[str, ...], environment: list[bytes]) -> None:
+    def __init__(self, modules: tuple[str, ...], environment: dict[str, str]) -> None:
         self._modules = modules
         ours, theirs = socket.socketpair()
         ours.setblocking(True)
@@ -89,9 +89,14 @@ _retired: list[_Server] = []
 _lock = threading.Lock()
 
 
-def fork(modules: tuple[str, ...], environment: list[bytes], fds: list[int]) -> int:
+def fork(modules: tuple[str, ...], environment: dict[str, str], fds: list[int]) -> int:
     """Have a server fork a worker, and return its pid. The first descriptor gets its exit status."""
-    key = (modules, tuple(environment), tuple(interpreter.command()), tuple(interpreter.search_path()))
+    key = (
+        modules,
+        tuple(environment.items()),
+        tuple(interpreter.command()),
+        tuple(interpreter.search_path()),
+    )
     with _lock:
         reap_retired()
         server = _servers.pop(key, None)
@@ -128,7 +133,7 @@ def reap_retired() -> int:
     return len(_retired)
 
 
-def _warm_up(modules: tuple[str, ...], environment: list[bytes]) -> _Server:
+def _warm_up(modules: tuple[str, ...], environment: dict[str, str]) -> _Server:
     server = _Server(modules, environment)
     try:
         server.wait_until_warm()

@@ -7,6 +7,7 @@ import contextlib
 import io
 import pickle
 import traceback
+from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -17,11 +18,9 @@ from cump._transport import frameworks, shared
 from cump._transport.pickling import Departing
 
 
-class RemoteTraceback(Exception):
-    """Text from a worker, shown as the cause of the exception that is raised in its parent."""
-
-    def __str__(self) -> str:
-        return f"in a worker\n\n{self.args[0].rstrip()}"
+def as_cause(text: str) -> RemoteTraceback:
+    """Text from a worker, to show as the cause of the exception that is raised in its parent."""
+    return RemoteTraceback(f"in a worker\n\n{text.rstrip()}")
 
 
 class _Parts(Departing):
@@ -121,7 +120,7 @@ class PackedError(NamedTuple):
             if isinstance(whole, BaseException) and _text(str, error) != self.message:
                 error = whole
         assert isinstance(error, BaseException)
-        BaseException.__setattr__(error, "__cause__", RemoteTraceback(self.traceback))
+        BaseException.__setattr__(error, "__cause__", as_cause(self.traceback))
         return error
 
     def _without_constructor(self) -> BaseException:

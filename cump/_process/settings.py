@@ -57,15 +57,15 @@ class Settings:
         device = None if self.device is None else device_names.name(self.device)
         return WorkerInfo(self.index, self.count, device)
 
-    def environment(self) -> list[bytes]:
-        """The worker's whole environment, as NAME=value entries."""
+    def environment(self) -> dict[str, str]:
+        """The worker's whole environment."""
         env: dict[str, str | None] = dict(os.environ)
         if threads := self.threads or self._share_of_cores():
             env.update(dict.fromkeys((*_THREAD_VARIABLES, _THREAD_BUDGET), str(threads)))
         env.update(self.env)
         if self.device == HOST:
             env.update({_VISIBLE_DEVICES: "", "JAX_PLATFORMS": "cpu"})
-        return [os.fsencode(f"{name}={value}") for name, value in sorted(env.items()) if value is not None]
+        return {name: value for name, value in sorted(env.items()) if name and value is not None}
 
     def _share_of_cores(self) -> int | None:
         # One variable set by the user stops them all: torch prefers MKL's to OpenMP's, and OpenBLAS its own.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
 import time
 import traceback
@@ -23,7 +24,7 @@ from cump._errors import Error
 from cump._process import output, settings, tree
 from cump._process.death import Death
 from cump._process.process import SupervisedProcess
-from cump._process.remote import RemoteTraceback
+from cump._process.remote import as_cause
 from cump._transport.broadcast import offering_subscriptions
 from cump._transport.children import role_of_target
 
@@ -80,12 +81,18 @@ def _own_class(cls: type) -> Any:
 class ProcessContext:
     """The ranks of one call to `spawn`."""
 
-    def __init__(self, processes: Sequence[BaseProcess], alarms: Sequence[Connection]) -> None:
+    def __init__(
+        self,
+        processes: Sequence[BaseProcess],
+        alarms: Sequence[Connection],
+        log: logging.Logger | None = None,
+    ) -> None:
         self.processes = list(processes)
         self.sentinels = {process.sentinel: index for index, process in enumerate(processes)}
         # A rank sends its traceback at once: its exit could wait for a thread, a child or a collective.
         self._alarms = dict(enumerate(alarms))
         self._raised: dict[int, tuple[float, str]] = {}
+        self._log = log
 
     def pids(self) -> list[int]:
         return [process.pid for process in self.processes if process.pid]
@@ -130,7 +137,7 @@ class ProcessContext:
         self.sentinels.clear()
         leaving = [self.processes[index] for index in self._raised]
         grace = tree.GRACE if grace_period is None else grace_period
-        tree.end(self.processes, grace, patience=grace_period or 0, leaving=leaving)
+        tree.end(self.processes, grace, patience=grace_period or 0, leaving=leaving, log=self._log)
         self._close_alarms()
         output.drain()
 
@@ -150,7 +157,7 @@ class ProcessContext:
         error = _make_exception(
             ProcessExitedException, message, index, rank.pid, death.exitcode, death.signal_name
         )
-        error.__cause__ = RemoteTraceback(f"Process {index} {death}")
+        error.__cause__ = as_cause(f"Process {index} {death}")
         return error
 
 
@@ -192,6 +199,7 @@ def start_ranks(
     args: Iterable[Any],
     nprocs: int,
     join: bool,
+    log: logging.Logger | None = None,
 ) -> ProcessContext | None:
     """`spawn`, for any kind of process: `make_rank(index, target, args)` returns one that isn't started."""
     if not callable(fn):
@@ -210,7 +218,7 @@ def start_ranks(
                     vars(rank)["_cump_role"] = role_of_target(fn)
                     rank.start()
                 ranks.append(rank)
-        context = ProcessContext(ranks, alarms)
+        context = ProcessContext(ranks, alarms, log)
         while join and not context.join():
             pass
         on_error.pop_all()

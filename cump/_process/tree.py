@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Collection, Iterable
@@ -26,11 +27,12 @@ def end(
     *,
     patience: float = 0,
     leaving: Collection[BaseProcess] = (),
+    log: logging.Logger | None = None,
 ) -> None:
     """Send SIGTERM to each process, and after `grace` seconds SIGKILL to whatever is left of its tree.
 
     They first get `patience` seconds to end by themselves. Those in `leaving` are already on their way out,
-    and get no SIGTERM.
+    and get no SIGTERM. `log` is warned of each signal.
     """
     alive = [process for process in processes if process.is_alive()]
     # Listed first, because a process's end cuts its link to its children.
@@ -38,13 +40,17 @@ def end(
     try:
         _join_all(alive, patience)
         for process in alive:
-            if process not in leaving:
+            if process not in leaving and process.is_alive():
+                if log:
+                    log.warning("Terminating process %s via signal SIGTERM", process.pid)
                 process.terminate()
         _join_all(alive, grace)
     finally:
         for process in alive:
             if process.pid and process.is_alive():
                 _core.kill_tree(process.pid)
+                if log:
+                    log.warning("Process %s outlived its grace period, and was sent SIGKILL", process.pid)
         _kill(family)
     for process in alive:
         process.join()

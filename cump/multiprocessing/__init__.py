@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from cump._compat import torch_runtime as _torch_runtime
 from cump.multiprocessing import _context
 from cump.multiprocessing._collate import collate
 from cump.multiprocessing._process import Process
@@ -120,7 +121,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The two names that are torch's own, and so import it."""
-    if name in ("reductions", "init_reductions"):
+    """The names that are torch's own, and so import it."""
+    if name in ("reductions", "init_reductions", *_torch_runtime.THREAD_NAMING):
         return getattr(importlib.import_module("torch.multiprocessing"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import cump
-from cump._compat.processes import ContextBase
+from cump._compat.processes import ContextBase, add_start_method
+from cump._imports import after_import
 from cump.multiprocessing import _method, _process, pool, queue
 
 
@@ -32,6 +34,10 @@ class Context(ContextBase):
     def get_all_start_methods(self) -> list[str]:
         """The start methods, with the default first."""
         return list(_method.ALL)
+
+    def freeze_support(self) -> None:
+        """In a frozen program's worker, run the worker and exit. Elsewhere, do nothing."""
+        multiprocessing.freeze_support()  # The one that a freezer replaces.
 
     def Queue(self, maxsize: int = 0) -> queue.Queue:  # type: ignore[override]
         return queue.Queue(maxsize)
@@ -82,6 +88,7 @@ class DefaultContext(Context):
 
 
 _contexts = {method: Context(method) for method in _method.ALL}
+_contexts[_method.NAME] = _contexts["spawn"]
 default = DefaultContext()
 
 
@@ -89,3 +96,15 @@ def _named(method: str) -> Context:
     if method not in _contexts:
         raise ValueError(f"cannot find context for {method!r}")
     return _contexts[method]
+
+
+def _list_own_name(module: Any) -> None:
+    """A DataLoader accepts only a name that is listed, and before Python 3.14 the list is fixed."""
+    listed = module.get_all_start_methods
+    if _method.NAME not in listed():
+        module.get_all_start_methods = functools.wraps(listed)(lambda: [*listed(), _method.NAME])
+
+
+add_start_method(_method.NAME, _named(_method.NAME))
+_list_own_name(multiprocessing)
+after_import("torch.multiprocessing", _list_own_name)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 DEFAULT = "spawn"
 ALL = (DEFAULT, "fork", "forkserver")
+NAME = "cump"  # What cump's spawn context is called among the standard library's.
 
 chosen: str | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -33,6 +34,8 @@ ENV_VAR_PARALLEL_START = "TORCH_MP_PARALLEL_START"  # Spawned ranks start side b
 
 SpawnContext = ProcessContext  # Its name before torch 1.4.
 
+_log = logging.getLogger("torch.multiprocessing.spawn")  # A program's settings for it still apply.
+
 
 class SpawnProcess(_process.CopiesArrays, _ranks.SpawnProcess):
     pass
@@ -57,7 +60,7 @@ def start_processes(
         bound = functools.partial(_run_while_parent_lives, target)
         return context.Process(target=bound, args=arguments, daemon=daemon)
 
-    return start_ranks(make_rank, fn, args, nprocs, join)
+    return start_ranks(make_rank, fn, args, nprocs, join, _log)
 
 
 def spawn(

@@ -35,11 +35,6 @@ def test_a_program_starts_in_a_frame_of_a_known_name(tmp_path):
     assert tuple(run.stdout.strip() for run in runs) == cpython.OUTERMOST_CODE
 
 
-def test_the_first_statement_holds_an_interrupt_back():
-    rest = "import signal; signal.raise_signal(signal.SIGINT); print(signal.SIGINT in signal.sigpending())"
-    assert run_python("-c", f"{cpython.BLOCK_INTERRUPTS}; {rest}").stdout == "True\n"
-
-
 def test_clearing_typings_caches_frees_a_class_in_an_annotation():
     cls = type("Model", (), {})
     alive = weakref.ref(typing.ClassVar[cls].__args__[0])
@@ -88,5 +83,6 @@ def test_cloudpickle_makes_a_class_once_and_fills_it_apart():
     assert Local.size == 4
     fill(Local, state)
     assert Local.size == 3
+    assert class_recipes.recipe(class_recipes.by_value(queue.Queue)).state[0]["put"] is queue.Queue.put
     assert class_recipes.recipe(reduce(int)) is None
     assert class_recipes.recipe(reduce(type(None))) is None

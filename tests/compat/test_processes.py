@@ -145,6 +145,30 @@ def test_a_context_reports_its_start_method():
     assert processes.ContextBase("any").get_start_method() == "any"
 
 
+@in_fresh_interpreter
+def test_a_start_method_can_be_added():
+    processes.add_start_method("added", added := processes.ContextBase("spawn"))
+    assert multiprocessing.get_context("added") is added
+
+
+def main(argument):
+    print(argument, sys.path[0], processes.is_undiverted_helper())
+
+
+def test_a_frozen_programs_command_and_request_make_freeze_support_call_a_module(tmp_path):
+    with mock.patch("sys.frozen", True, create=True):
+        _, *arguments = processes.frozen_command(7)
+    (tmp_path / "request").write_bytes(processes.frozen_request(["/a", *sys.path], __name__, "hello"))
+    program = f"""if True:
+        import os, multiprocessing.spawn
+        from cump._compat import processes
+        os.dup2(os.open("{tmp_path}/request", os.O_RDONLY), 7)
+        print(processes.is_undiverted_helper())
+        multiprocessing.spawn.freeze_support()
+    """
+    assert run_python("-c", program, *arguments).stdout.split() == ["True", "hello", "/a", "False"]
+
+
 class Results(processes.ResultQueue):
     def __init__(self):
         ours, theirs = multiprocessing.Pipe(duplex=False)

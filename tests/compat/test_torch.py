@@ -28,6 +28,25 @@ def test_an_alias_sees_its_memory_and_views_follow_a_swap():
     assert (view.tolist(), zeros.tolist(), alias.tolist()) == ([0, 0], [1] * 4, [1] * 4)
 
 
+def test_a_weak_storage_lasts_as_long_as_a_tensor_of_it_and_is_then_freed():
+    tensor = torch.ones(4)
+    weak = torch_memory.WeakStorage(tensor.untyped_storage())
+    assert weak.get() is tensor.untyped_storage()
+    del tensor
+    assert weak.get() is None
+    weak.__del__ = free = mock.Mock(wraps=weak.__del__)
+    del weak
+    free.assert_called_once_with()
+
+
+def test_torchs_multiprocessing_names_threads():
+    get_name, set_name = (getattr(torch.multiprocessing, name, None) for name in torch_runtime.THREAD_NAMING)
+    if not get_name:
+        pytest.skip("this torch is older than those functions")
+    set_name(name := get_name())
+    assert get_name() == name
+
+
 def test_each_kind_of_mapped_storage_is_told_from_the_others(tmp_path):
     by_descriptor = torch.UntypedStorage._new_using_fd_cpu(8)
     from_file = torch.UntypedStorage.from_file(str(tmp_path / "file"), True, 8)

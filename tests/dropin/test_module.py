@@ -1,9 +1,12 @@
 """The module's names, its start methods, and spawn."""
 
 import multiprocessing
+import multiprocessing.pool
 import os
 import pickle
+import time
 import types
+import unittest
 import warnings
 from unittest import mock
 
@@ -235,3 +238,44 @@ def test_forked_ranks_and_pool_workers_die_with_their_parent(children):
     pids = [pipe.recv(), pipe.recv()]
     children.kill(parent)
     wait_until(lambda: all(map(is_gone, pids)), "the orphans' end")
+
+
+def fail_first(rank):
+    sleep_forever() if rank else os._exit(1)
+
+
+def test_ending_the_other_ranks_is_logged_where_torch_logs_it():
+    with (
+        unittest.TestCase().assertLogs("torch.multiprocessing.spawn", "WARNING") as logs,
+        pytest.raises(mp.ProcessExitedException),
+    ):
+        mp.spawn(fail_first, nprocs=2)
+    assert ["SIGTERM" in line for line in logs.output] == [True]
+
+
+def test_a_tasks_error_has_the_standard_librarys_cause():
+    with mp.Pool(1) as pool, pytest.raises(ValueError) as caught:
+        pool.apply(int, ("x",))
+    assert type(caught.value.__cause__) is multiprocessing.pool.RemoteTraceback
+    assert "ValueError: invalid literal" in caught.value.__cause__.tb
+
+
+def test_the_start_method_named_cump_is_the_spawn_context():
+    assert multiprocessing.get_context("cump") is mp.get_context("cump") is mp.get_context("spawn")
+    assert multiprocessing.get_all_start_methods().count("cump") == 1
+
+
+@in_fresh_interpreter
+def test_the_standard_librarys_own_classes_work_once_cump_is_its_start_method():
+    global inherited
+    inherited = True
+    multiprocessing.set_start_method("cump")
+    assert in_child(multiprocessing, describe) == ("spawn", False)
+    with multiprocessing.Pool(2, maxtasksperchild=1) as pool:
+        assert pool.map(abs, range(-3, 0)) == [3, 2, 1]
+        pool.map_async(time.sleep, [PATIENCE] * 8, 1)  # Still queued when the pool is terminated.
+    pool = multiprocessing.pool.Pool(1, context=mp.get_context("fork"))
+    result = pool.apply_async(abs, (-1,))
+    pool.close()
+    pool.join()
+    assert result.get(0) == 1

@@ -244,3 +244,26 @@ def test_an_executor_reports_a_killed_worker(method):
     with ProcessPoolExecutor(2, mp.get_context(method)) as executor:
         assert list(executor.map(abs, range(0, -200, -1))) == list(range(200))
         assert isinstance(executor.submit(die).exception(PATIENCE), BrokenProcessPool)
+
+
+def count_storages(q, messages):
+    tensors = [tensor for _ in range(messages) for tensor in q.get(timeout=PATIENCE)]
+    assert len({tensor.untyped_storage()._cdata for tensor in tensors}) == 1
+
+
+def test_a_host_tensor_has_one_storage_in_each_process_however_many_messages_bring_it(torch, children):
+    q, base = mp.Queue(), torch.arange(6)
+    messages = [[base[1:]], [base], [base[::2], base], [base, base[2:]]]
+    for message in messages:
+        q.put(message)
+    children.run(count_storages, q, len(messages))
+    for sent in (base, base[1:]):
+        q.put(sent)
+        assert q.get().is_set_to(sent)
+
+
+def test_a_storage_that_has_ended_is_not_mistaken_for_the_next_at_its_address(torch):
+    q = mp.Queue()
+    for number in range(300):
+        q.put(torch.full((1 + number % 200,), number))
+        assert q.get().unique().tolist() == [number]

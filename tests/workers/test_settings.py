@@ -23,7 +23,7 @@ def eight_cores(monkeypatch):
 
 
 def environment_of(plan):
-    return dict(os.fsdecode(entry).split("=", 1) for entry in plan.environment())
+    return plan.environment()
 
 
 def environment_at_birth():
@@ -144,6 +144,7 @@ def test_the_device_reaches_frameworks_that_are_imported_later(tmp_path):
                 _lazy_call, set_device = deferred.append, chosen.append
             """,
         "cupy": """
+            class ndarray: pass
             class cuda:
                 chosen = []
                 class Device(int):

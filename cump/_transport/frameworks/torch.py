@@ -13,7 +13,7 @@ from cump._compat import cpython, torch_memory, torch_tensors
 from cump._compat.torch_tensors import MODULE_PARTS
 from cump._errors import DeviceError
 from cump._transport import frameworks
-from cump._transport.frameworks import torch_attributes, torch_cuda, torch_storage
+from cump._transport.frameworks import torch_attributes, torch_cuda, torch_identity, torch_storage
 from cump._transport.pickling import registered_reducer
 
 _torch: Any = torch  # For its untyped parts.
@@ -198,10 +198,10 @@ def _reduce_tensor(tensor: torch.Tensor, rules: Rules) -> Any:
         return _dress, (kind, plain, tensor.requires_grad), state or None, None, None, set_state
 
 
-def _reduce_storage(storage: torch_memory.Storage, rule: bool | None) -> Any:
+def _reduce_storage(storage: torch_memory.Storage, rules: Rules) -> Any:
     if storage.device.type not in ("cpu", "cuda"):
         return NotImplemented
-    if not torch_storage.goes_by_reference(storage, rule):
+    if not torch_storage.goes_by_reference(storage, rules.share):
         pointer, nbytes = storage.data_ptr(), storage.nbytes()
         owner = torch_storage.guard(storage, pointer, nbytes) if nbytes else None
         return torch_storage.from_span, (
@@ -210,7 +210,8 @@ def _reduce_storage(storage: torch_memory.Storage, rule: bool | None) -> Any:
             ),
         )
     if span := torch_storage.reference(storage):
-        return torch_storage.from_span, (span,)
+        keeps_identity = rules.is_drop_in and not storage.is_cuda
+        return torch_storage.from_shared_span if keeps_identity else torch_storage.from_span, (span,)
     if not storage.is_cuda:
         return _torch_reduce_storage(storage)  # A named file, of the file_system strategy.
     raise DeviceError(
@@ -221,7 +222,7 @@ def _reduce_storage(storage: torch_memory.Storage, rule: bool | None) -> Any:
 
 def _reduce(value: Any, rules: Rules) -> Any:
     if isinstance(value, torch.UntypedStorage):
-        return _reduce_storage(value, rules.share)
+        return _reduce_storage(value, rules)
     return _reduce_tensor(value, rules)
 
 
@@ -304,6 +305,7 @@ def _install() -> None:
         is_torch_shared=torch_memory.is_mapped,
         keep_for_stream=torch_cuda.keep_for_stream,
         tie=torch_storage.tie,
+        reunite=torch_identity.reunite,
         tensor_checks=(base.is_conj, base.is_neg, *([base.has_names] if _HAS_NAMES else [])),
         share_whole=torch_storage.share_whole,
         exact_dtypes=frozenset(getattr(torch, name) for name in _DLPACK_DTYPES.split()),

@@ -22,7 +22,7 @@ from cump import _core
 from cump._compat import torch_memory, torch_tensors
 from cump._compat.torch_memory import Storage
 from cump._transport import domain, frameworks, memory
-from cump._transport.frameworks import torch_cuda
+from cump._transport.frameworks import torch_cuda, torch_identity
 
 _torch: Any = torch  # For its untyped parts.
 
@@ -89,13 +89,20 @@ def from_span(span: _core.Span) -> Storage:
     if span.storage is None:
         _load_adapter()
         span.record_stream(span.device, torch_cuda.current_stream(span.device))
-        if span.nbytes:
+        if (known := torch_identity.find(span.pointer, span.nbytes)) is not None:
+            span.storage = known
+        elif span.nbytes:
             span.storage = torch_tensors.from_dlpack(span.dlpack()).untyped_storage()
         else:  # An ordinary one, which can grow.
             span.storage = _torch.UntypedStorage(
                 0, device="cpu" if span.device == _core.HOST else span.device
             )
     return span.storage
+
+
+def from_shared_span(span: _core.Span) -> Storage:
+    """The storage that later messages with the same host memory will have too."""
+    return torch_identity.first_of(from_span(span))
 
 
 def tie(first: Any, second: Any) -> Any:
@@ -254,6 +261,9 @@ def reference(storage: Storage) -> _core.Span | None:
             if span is None and (device == _core.HOST or storage.resizable()):
                 _move([storage], device, is_shared=False)
                 span = locate(storage)
+                # An older torch keeps a storage's attributes for as long as it has a weak reference.
+                if device == _core.HOST and not hasattr(storage, "_cump_former"):
+                    torch_identity.first_of(storage)
         elif span is None:
             span = _adopt(storage)
     if span is not None:
