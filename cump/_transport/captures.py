@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from cump import _core
 from cump._imports import after_import
 
 _JAX_PLUGINS = [f"jax_plugins.xla_cuda{version}" for version in range(11, 16)]
+_PER_THREAD_STREAM = 2  # One handle, which means a different stream on each thread.
 
 
-def _announce(kind: Any, begin: str, end: str, identify: Callable[[Any], int]) -> None:
+def _announce(kind: Any, begin: str, end: str, identify: Callable[[Any], Hashable]) -> None:
     """Wrap the two methods of a class that begin and end a capture."""
     begin_capture, end_capture = getattr(kind, begin), getattr(kind, end)
-    under_way: dict[int, None] = {}
+    under_way: dict[Hashable, None] = {}
 
     @functools.wraps(begin_capture)
     def announce_and_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,9 +49,14 @@ def _watch_torch(name: str, module: Any) -> None:
     _announce(getattr(module, name), "capture_begin", "capture_end", id)
 
 
+def _identify_stream(stream: Any) -> Hashable:
+    handle = int(stream.ptr)
+    return handle, handle == _PER_THREAD_STREAM and threading.get_ident()
+
+
 def _watch_cupy(module: Any) -> None:
     for kind in (module.Stream, module.ExternalStream):
-        _announce(kind, "begin_capture", "end_capture", lambda stream: int(stream.ptr))
+        _announce(kind, "begin_capture", "end_capture", _identify_stream)
 
 
 def install() -> None:
