@@ -53,3 +53,22 @@ def test_passing_host_torch_tensors_opens_no_context():
     assert devices_with_context() == []
     torch.ones(1, device="cuda")
     assert devices_with_context() == [0], "the probe can't see a context"
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_frameworks_first_value_imports_no_package_that_a_signal_could_spoil(framework):
+    """If a handler raises TimeoutError as Python looks for an __init__.py, the package stays empty."""
+    pytest.importorskip(framework)
+    run_script(f"""
+        import sys
+        import {framework}
+        import cump
+
+        q = cump.Queue()
+        before = set(sys.modules)
+        q.put([{framework}.ones(4)[::2]])
+        assert q.get()[0].sum() == 2
+        new = set(sys.modules) - before
+        assert new
+        assert not (packages := [name for name in new if hasattr(sys.modules[name], "__path__")]), packages
+    """)

@@ -7,14 +7,16 @@ import math
 import pickle
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cump import _core
 from cump._transport import frameworks, memory
 from cump._transport.pickling import registered_reducer
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _WORTH_A_SPAN = 32 * 1024  # Bytes.
 
