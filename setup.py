@@ -15,8 +15,13 @@ KEEPER_SOURCES = [
     "csrc/ledger/*.c",
     "csrc/member/process.c",
     "csrc/member/protocol.c",
+    "csrc/memory/loan.c",
+    "csrc/channel/line.c",
     "csrc/channel/producers.c",
     "csrc/channel/queue.c",
+    "csrc/channel/watch.c",
+    "csrc/pool/dispatch.c",
+    "csrc/pool/rules.c",
 ]
 FLAGS = [
     "-std=gnu11",

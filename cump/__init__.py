@@ -28,6 +28,7 @@ from cump._transport.event import Event
 from cump._transport.memory import empty_cache, stats
 from cump._transport.queues import Queue
 from cump._transport.shared import empty, is_shared, record_stream, share_
+from cump._transport.waiting import wait
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "share_",
     "spawn",
     "stats",
+    "wait",
     "worker_info",
 ]
 

@@ -3,58 +3,37 @@
 #include "producers.h"
 #include "queue.h"
 #include "transport.h"
-
-static int begin(struct cump_lease **lease, struct cump_wait *wait)
-{
-    *lease = cump_lease_new();
-    int status = *lease ? cump_release_lock(wait) : CUMP_NO_MEMORY;
-    if (status < 0) {
-        cump_lease_free(*lease);
-        *lease = NULL;
-    }
-    return status;
-}
-
-static int end(int status, cump_ref hold, struct cump_lease **lease, struct cump_wait *wait)
-{
-    if (status == CUMP_OK)
-        cump_lease_bind(*lease, hold);
-    if (cump_graph_finish(status) == CUMP_OK)
-        return cump_lease_activate(lease, wait);
-    cump_lease_free(*lease);
-    *lease = NULL;
-    return status;
-}
+#include "watch.h"
 
 int cump_handle_new_queue(const struct cump_queue_options *options, struct cump_lease **lease,
                           struct cump_wait *wait)
 {
     cump_ref hold = 0;
-    int status = begin(lease, wait);
+    int status = cump_lease_begin(lease, wait);
     if (status < 0)
         return status;
     status = cump_queue_open(options, cump_self, &hold);
-    return end(status, hold, lease, wait);
+    return cump_lease_finish(status, hold, lease, wait);
 }
 
 int cump_handle_new_flag(struct cump_lease **lease, struct cump_wait *wait)
 {
     cump_ref hold = 0;
-    int status = begin(lease, wait);
+    int status = cump_lease_begin(lease, wait);
     if (status < 0)
         return status;
     status = cump_object_create(CUMP_FLAG, cump_self, &hold);
-    return end(status, hold, lease, wait);
+    return cump_lease_finish(status, hold, lease, wait);
 }
 
 int cump_handle_subscribe(struct cump_lease *broadcast, struct cump_lease **lease, struct cump_wait *wait)
 {
     cump_ref hold = 0;
-    int status = begin(lease, wait);
+    int status = cump_lease_begin(lease, wait);
     if (status < 0)
         return status;
     status = cump_queue_subscribe((cump_ref)broadcast->object, cump_self, &hold);
-    return end(status, hold, lease, wait);
+    return cump_lease_finish(status, hold, lease, wait);
 }
 
 int cump_handle_issue_ticket(struct cump_lease *lease, cump_id stand_in, cump_id *ticket,
@@ -81,7 +60,7 @@ static bool can_be_redeemed(cump_id object)
     enum cump_kind kind = cump_ref_kind(ref);
     if (!cump_record_is_live(object))
         return false;
-    return kind == CUMP_QUEUE || kind == CUMP_FLAG || kind == CUMP_LOAN ||
+    return kind == CUMP_QUEUE || kind == CUMP_FLAG || kind == CUMP_LOAN || kind >= CUMP_POOL ||
            (kind == CUMP_BLOCK && !CUMP_BLOCK_AT(ref)->is_free);
 }
 
@@ -96,7 +75,7 @@ int cump_handle_redeem(cump_id object, cump_id ticket, struct cump_lease **lease
 {
     cump_ref target = (cump_ref)object;
     cump_ref hold = 0;
-    int status = begin(lease, wait);
+    int status = cump_lease_begin(lease, wait);
     if (status < 0)
         return status;
     if (!can_be_redeemed(object))
@@ -114,7 +93,7 @@ int cump_handle_redeem(cump_id object, cump_id ticket, struct cump_lease **lease
         cump_hold_change_flags((cump_ref)ticket, 0, passed_on);
         cump_hold_drop((cump_ref)ticket);
     }
-    return end(status, hold, lease, wait);
+    return cump_lease_finish(status, hold, lease, wait);
 }
 
 static int finish_task(struct cump_queue *queue)
@@ -147,20 +126,24 @@ static int command_queue(const struct cump_lease *lease, enum cump_command comma
         cump_queue_shut_down(queue);
     else if (command == CUMP_DO_PRESUME_PRODUCER && cump_queue_takes_puts(queue))
         cump_hold_change_flags(lease->hold, CUMP_HOLD_PRODUCER, 0);
+    else if (command == CUMP_DO_BECOME_READER)
+        cump_producer_acquit(lease->hold);
     else if (command == CUMP_DO_HAND_OVER || command == CUMP_DO_OFFER)
         hand_over(lease->hold, command == CUMP_DO_OFFER);
     else if (command == CUMP_DO_UNSUBSCRIBE && (flags & CUMP_HOLD_READER || cump_object_at(queue)->refs == 1))
         cump_queue_unsubscribe(queue);
-    return CUMP_OK;
+    return command == CUMP_DO_BECOME_READER ? cump_queue_take_subscription(lease->hold) : CUMP_OK;
 }
 
-static void command_flag(struct cump_flag *flag, enum cump_command command)
+static void command_flag(cump_ref ref, enum cump_command command)
 {
-    CUMP_SET(flag->value, command == CUMP_DO_SET);
+    struct cump_flag *flag = CUMP_FLAG_AT(ref);
+    CUMP_SET(flag->is_set, command == CUMP_DO_SET);
     if (command == CUMP_DO_SET) {
         CUMP_SET(flag->sets, flag->sets + 1);
         cump_ledger_notify(&flag->condition, CUMP_EVERYONE);
     }
+    cump_watches_stir(ref);
 }
 
 int cump_handle_command(struct cump_lease *lease, enum cump_command command, struct cump_wait *wait)
@@ -172,16 +155,8 @@ int cump_handle_command(struct cump_lease *lease, enum cump_command command, str
     if (cump_ref_kind(ref) == CUMP_QUEUE)
         status = command_queue(lease, command);
     else if (cump_ref_kind(ref) == CUMP_FLAG)
-        command_flag(CUMP_FLAG_AT(ref), command);
+        command_flag(ref, command);
     return cump_graph_finish(status);
-}
-
-int cump_handle_withdraw(struct cump_lease *queue, uint64_t tag, struct cump_wait *wait)
-{
-    int status = cump_release_lock(wait);
-    if (status < 0)
-        return status;
-    return cump_graph_finish(cump_queue_withdraw((cump_ref)queue->object, tag) ? CUMP_OK : CUMP_GONE);
 }
 
 int cump_handle_read(struct cump_lease *lease, struct cump_handle_state *state, struct cump_wait *wait)
@@ -195,11 +170,11 @@ int cump_handle_read(struct cump_lease *lease, struct cump_handle_state *state, 
         cump_queue_evict(ref);
         cump_queue_end_orphans(ref, 1);
         state->size = cump_queue_size(ref);
+        state->is_shut_down = cump_queue_source(ref)->options.flags & CUMP_QUEUE_SHUT_DOWN;
         state->dropped = CUMP_QUEUE_AT(ref)->dropped;
-        state->is_full = cump_queue_is_full(ref);
+        state->is_full = !cump_queue_has_room(ref, 1, 1);
     } else if (cump_ref_kind(ref) == CUMP_FLAG) {
-        state->value = CUMP_FLAG_AT(ref)->value;
-        state->since = CUMP_FLAG_AT(ref)->since;
+        state->size = CUMP_FLAG_AT(ref)->is_set;
     }
     return cump_graph_finish(CUMP_OK);
 }
@@ -216,7 +191,7 @@ int cump_handle_await(struct cump_lease *lease, struct cump_wait *wait)
             status = cump_await_condition(&CUMP_QUEUE_AT(ref)->finished, false, &since, wait);
     } else if (cump_ref_kind(ref) == CUMP_FLAG) {
         struct cump_flag *flag = CUMP_FLAG_AT(ref);
-        for (uint32_t sets = flag->sets; status == CUMP_OK && !flag->value && flag->sets == sets;)
+        for (uint32_t sets = flag->sets; status == CUMP_OK && !flag->is_set && flag->sets == sets;)
             status = cump_await_condition(&flag->condition, false, &since, wait);
     }
     return status < 0 ? status : cump_graph_finish(CUMP_OK);

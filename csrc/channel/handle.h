@@ -21,23 +21,20 @@ enum cump_command {
     CUMP_DO_SHUT_DOWN,
     CUMP_DO_TASK_DONE,
     CUMP_DO_PRESUME_PRODUCER,
-    CUMP_DO_HAND_OVER,   /* a subscription that is about to travel does not end with this handle */
-    CUMP_DO_OFFER,       /* the same, where it travels to several, of whom one is to read it */
-    CUMP_DO_UNSUBSCRIBE, /* ends it, unless another process holds it and this one never read it */
+    CUMP_DO_BECOME_READER, /* as a first get would */
+    CUMP_DO_HAND_OVER,     /* a subscription that is about to travel does not end with this handle */
+    CUMP_DO_OFFER,         /* the same, where it travels to several, of whom one is to read it */
+    CUMP_DO_UNSUBSCRIBE,   /* ends it, unless another process holds it and this one never read it */
     CUMP_DO_SET,
     CUMP_DO_CLEAR,
     CUMP_COMMANDS
 };
 int cump_handle_command(struct cump_lease *lease, enum cump_command command, struct cump_wait *wait);
 
-/* Takes back a tagged message. CUMP_GONE if a reader has it. */
-int cump_handle_withdraw(struct cump_lease *queue, uint64_t tag, struct cump_wait *wait);
-
+/* A flag's size is 1 while it is set. */
 struct cump_handle_state {
-    uint64_t size, dropped; /* of a queue */
-    bool is_full;
-    uint64_t value; /* of a flag */
-    int64_t since;
+    uint64_t size, dropped;
+    bool is_full, is_shut_down;
 };
 int cump_handle_read(struct cump_lease *lease, struct cump_handle_state *state, struct cump_wait *wait);
 

@@ -42,6 +42,8 @@ static void lose(cump_ref queue, uint32_t flags)
 void cump_producer_acquit(cump_ref hold)
 {
     uint32_t flags = CUMP_HOLD_AT(hold)->flags;
+    if (!(flags & CUMP_HOLD_HAS_READ))
+        CUMP_SET(CUMP_HOLD_AT(hold)->flags, flags | CUMP_HOLD_HAS_READ);
     if (!(flags & CUMP_HOLD_PRODUCER) || flags & CUMP_HOLD_HAS_PUT)
         return;
     cump_hold_change_flags(hold, 0, CUMP_HOLD_PRODUCER | CUMP_HOLD_REPLACES);
@@ -52,7 +54,14 @@ void cump_producer_leave(const struct cump_hold *hold)
 {
     const struct cump_member *owner = CUMP_MEMBER_AT(hold->owner);
     uint32_t flags = hold->flags;
-    if (CUMP_LOAD(owner->end) == CUMP_END_FAILED) {
+    if (!(flags & (CUMP_HOLD_PRODUCER | CUMP_HOLD_HAS_READ)))
+        return;
+    bool has_failed = CUMP_LOAD(owner->end) == CUMP_END_FAILED;
+    if (has_failed)
+        CUMP_SET(CUMP_QUEUE_AT(hold->target)->last_failed, CUMP_LOAD(owner->pid));
+    if (!(flags & CUMP_HOLD_PRODUCER))
+        return;
+    if (has_failed) {
         struct cump_death death = {CUMP_LOAD(owner->pid), (flags & CUMP_HOLD_HAS_PUT) != 0};
         count_death(&CUMP_QUEUE_AT(hold->target)->deaths, death, CUMP_LOAD(owner->role));
         flags &= ~(uint32_t)CUMP_HOLD_REPLACES; /* the next replacement makes up for both */
@@ -60,15 +69,32 @@ void cump_producer_leave(const struct cump_hold *hold)
     lose(hold->target, flags);
 }
 
-int cump_producers_check(const struct cump_queue *queue, uint64_t role, uint32_t *told)
+void cump_producer_blame(cump_ref queue, int32_t pid)
+{
+    struct cump_queue *record = CUMP_QUEUE_AT(queue);
+    if (record->last_failed == pid)
+        return;
+    CUMP_SET(record->last_failed, pid);
+    count_death(&record->deaths, (struct cump_death){.pid = pid}, 0);
+    lose(queue, 0);
+}
+
+static bool skips_run(const struct cump_deaths *deaths, uint64_t role)
+{
+    return deaths->run > 0 && deaths->run_role == role;
+}
+
+bool cump_producers_have_died(const struct cump_queue *queue, uint64_t role, uint32_t told)
 {
     const struct cump_deaths *deaths = &queue->deaths;
-    bool skips_run = deaths->run > 0 && deaths->run_role == role;
-    uint32_t count = deaths->count - (skips_run ? deaths->run : 0);
-    if (queue->producers > 0 || count <= *told || count <= deaths->replaced)
-        return CUMP_OK;
-    *told = deaths->count;
-    struct cump_death death = skips_run ? deaths->before_run : deaths->last;
+    uint32_t count = deaths->count - (skips_run(deaths, role) ? deaths->run : 0);
+    return queue->producers == 0 && count > told && count > deaths->replaced;
+}
+
+int cump_producers_explain(const struct cump_queue *queue, uint64_t role)
+{
+    const struct cump_deaths *deaths = &queue->deaths;
+    struct cump_death death = skips_run(deaths, role) ? deaths->before_run : deaths->last;
     if (death.had_put)
         return CUMP_FAIL(
             CUMP_PRODUCER_DIED,

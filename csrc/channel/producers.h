@@ -14,11 +14,15 @@ void cump_producer_presume(cump_ref hold);
 /* For a hold whose owner reads: it was no producer, unless it has put. */
 void cump_producer_acquit(cump_ref hold);
 
-/* For a producer's hold that is going, and is no longer counted. */
+/* For a hold that is going, and is no longer counted. */
 void cump_producer_leave(const struct cump_hold *hold);
 
-/* CUMP_PRODUCER_DIED if a reader of `role`, who has been told of the deaths up to `*told`, is to learn of
- * more. It then moves `*told` on. */
-int cump_producers_check(const struct cump_queue *queue, uint64_t role, uint32_t *told);
+/* Counts the death of a process whose task was given the queue, unless it had read or fed it. */
+void cump_producer_blame(cump_ref queue, int32_t pid);
+
+/* Whether a reader of `role`, who has been told of `told` deaths, is to learn of more; and the error for it.
+ */
+bool cump_producers_have_died(const struct cump_queue *queue, uint64_t role, uint32_t told);
+int cump_producers_explain(const struct cump_queue *queue, uint64_t role);
 
 #endif

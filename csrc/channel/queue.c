@@ -2,6 +2,10 @@
 
 #include <string.h>
 
+#include "line.h"
+#include "producers.h"
+#include "watch.h"
+
 #define ORPHAN_GRACE (500 * CUMP_MS) /* for a forked child to begin reading what its parent has closed */
 
 /* Visits a queue and then, if it is a broadcast, each subscription. */
@@ -22,47 +26,42 @@ static struct cump_message *message_of(cump_ref entry)
     return CUMP_MESSAGE_AT(CUMP_HOLD_AT(entry)->target);
 }
 
-/* The stream writes a word after its copies, with a system-wide fence; this load acquires them. */
-bool cump_signal_has_landed(const struct cump_signal *signal, cump_ref sender)
-{
-    const uint64_t *words = cump_ledger->ready_words[cump_ref_index(sender)];
-    for (uint32_t i = 0; signal->serial && i < signal->count; i++)
-        if (CUMP_LOAD(words[signal->words[i]]) < signal->serial)
-            return false;
-    return true;
-}
-
 static bool is_ready(const struct cump_message *message)
 {
     return cump_signal_has_landed(&message->signal, message->sender);
 }
 
-static cump_ref find_by_name(const uint8_t digest[CUMP_DIGEST_BYTES])
+/* The link that leads to the queue of that name, or the empty one at the end of its bucket. */
+static cump_ref *find_by_name(const uint8_t digest[CUMP_DIGEST_BYTES])
 {
-    for (uint32_t index = 0; index < cump_ledger->tables[CUMP_QUEUE].used; index++) {
-        const struct cump_queue *queue = &cump_ledger->queues[index];
-        if (queue->object.record.generation % 2 && has_flag(queue, CUMP_QUEUE_NAMED) &&
-            memcmp(queue->options.name_digest, digest, CUMP_DIGEST_BYTES) == 0)
-            return cump_ref_make(CUMP_QUEUE, index);
-    }
-    return 0;
+    cump_ref *link = &cump_ledger->named[(digest[0] | digest[1] << 8) % CUMP_NAME_BUCKETS];
+    while (*link && memcmp(CUMP_QUEUE_AT(*link)->options.name_digest, digest, CUMP_DIGEST_BYTES) != 0)
+        link = &CUMP_QUEUE_AT(*link)->next_named;
+    return link;
 }
 
 int cump_queue_open(const struct cump_queue_options *options, cump_ref member, cump_ref *hold)
 {
-    cump_ref named = options->flags & CUMP_QUEUE_NAMED ? find_by_name(options->name_digest) : 0;
-    if (named)
-        return cump_hold_take(member, named, 0, hold);
+    cump_ref *named = options->flags & CUMP_QUEUE_NAMED ? find_by_name(options->name_digest) : NULL;
+    if (named && *named)
+        return cump_hold_take(member, *named, 0, hold);
     int status = cump_object_create(CUMP_QUEUE, member, hold);
-    if (status == CUMP_OK)
-        CUMP_QUEUE_AT(CUMP_HOLD_AT(*hold)->target)->options = *options;
-    return status;
+    if (status < 0)
+        return status;
+    CUMP_QUEUE_AT(CUMP_HOLD_AT(*hold)->target)->options = *options;
+    if (named)
+        CUMP_SET(*named, CUMP_HOLD_AT(*hold)->target);
+    return CUMP_OK;
+}
+
+static cump_ref source_of(cump_ref queue)
+{
+    return CUMP_QUEUE_AT(queue)->broadcast ? CUMP_QUEUE_AT(queue)->broadcast : queue;
 }
 
 struct cump_queue *cump_queue_source(cump_ref queue)
 {
-    struct cump_queue *record = CUMP_QUEUE_AT(queue);
-    return record->broadcast ? CUMP_QUEUE_AT(record->broadcast) : record;
+    return CUMP_QUEUE_AT(source_of(queue));
 }
 
 static int append(cump_ref queue, cump_ref message, cump_ref *entry)
@@ -73,22 +72,12 @@ static int append(cump_ref queue, cump_ref message, cump_ref *entry)
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
     CUMP_SET(record->count, record->count + 1);
     CUMP_SET(record->bytes, record->bytes + CUMP_MESSAGE_AT(message)->bytes);
-    if (CUMP_MESSAGE_AT(message)->lane)
-        cump_ledger_notify(&record->readable, CUMP_EVERYONE);
-    else
-        cump_ledger_notify(&record->readable, record->count == 1 ? CUMP_ONE_WAITER : CUMP_ONE_SLEEPER);
+    cump_ref sender = CUMP_MESSAGE_AT(message)->sender;
+    if (record->sole_sender != sender && (record->count == 1 || record->sole_sender))
+        CUMP_SET(record->sole_sender, record->count == 1 ? sender : 0);
+    cump_ledger_notify(&record->readable, record->count == 1 ? CUMP_ONE_WAITER : CUMP_ONE_SLEEPER);
+    cump_watches_stir(queue);
     return CUMP_OK;
-}
-
-static void announce_room(struct cump_queue *source)
-{
-    /* Under these rules the sender that is woken may not be one that fits, or several may. */
-    bool is_uneven = source->options.max_bytes || has_flag(source, CUMP_QUEUE_BROADCAST);
-    bool is_last_place = source->count + source->reserved + 1 == source->options.maxsize;
-    if (is_uneven)
-        cump_ledger_notify(&source->writable, CUMP_EVERYONE);
-    else if (source->options.maxsize)
-        cump_ledger_notify(&source->writable, is_last_place ? CUMP_ONE_WAITER : CUMP_ONE_SLEEPER);
 }
 
 static void remove_entry(cump_ref entry)
@@ -99,7 +88,8 @@ static void remove_entry(cump_ref entry)
     CUMP_SET(record->count, record->count - 1);
     CUMP_SET(record->bytes, record->bytes - message_of(entry)->bytes);
     cump_hold_drop(entry);
-    announce_room(source);
+    cump_line_offer(source_of(queue));
+    cump_watches_stir(queue);
     /* One reader was woken for what is left, perhaps the caller; or all must learn that nothing is. */
     if (record->count > 0)
         cump_ledger_notify(&record->readable, CUMP_ONE_SLEEPER);
@@ -177,22 +167,24 @@ void cump_queue_unsubscribe(cump_ref queue)
     CUMP_SET(source->subscriptions, source->subscriptions - 1);
     CUMP_SET(record->broadcast, 0);
     CUMP_SET(record->options.flags, record->options.flags | CUMP_QUEUE_ENDED);
-    cump_ledger_notify(&source->writable, CUMP_EVERYONE);
-    cump_ledger_notify(&record->readable, CUMP_EVERYONE);
+    cump_line_offer(broadcast);
+    cump_queue_wake_readers(queue);
     cump_object_release(broadcast);
 }
 
 void cump_queue_wake_readers(cump_ref queue)
 {
-    EACH_LIST (list, queue)
+    EACH_LIST (list, queue) {
         cump_ledger_notify(&CUMP_QUEUE_AT(list)->readable, CUMP_EVERYONE);
+        cump_watches_stir(list);
+    }
 }
 
 void cump_queue_shut_down(cump_ref queue)
 {
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
     CUMP_SET(record->options.flags, record->options.flags | CUMP_QUEUE_SHUT_DOWN);
-    cump_ledger_notify(&record->writable, CUMP_EVERYONE);
+    cump_line_offer(queue);
     cump_queue_wake_readers(queue);
 }
 
@@ -248,18 +240,18 @@ static bool is_within_limits(const struct cump_queue_options *options, uint64_t 
                           (!options->max_bytes || bytes <= options->max_bytes));
 }
 
-static bool list_has_room(cump_ref list, const struct cump_queue *source, uint64_t bytes)
+static bool list_has_room(cump_ref list, const struct cump_queue *source, uint64_t count, uint64_t bytes)
 {
     const struct cump_queue *record = CUMP_QUEUE_AT(list);
     return has_flag(record, CUMP_QUEUE_BROADCAST) ||
-           is_within_limits(&source->options, record->count + source->reserved + 1,
+           is_within_limits(&source->options, record->count + source->reserved + count,
                             record->bytes + source->reserved_bytes + bytes);
 }
 
-static bool has_room(cump_ref queue, uint64_t bytes)
+bool cump_queue_has_room(cump_ref queue, uint64_t count, uint64_t bytes)
 {
     EACH_LIST (list, queue)
-        if (!list_has_room(list, CUMP_QUEUE_AT(queue), bytes))
+        if (!list_has_room(list, CUMP_QUEUE_AT(queue), count, bytes))
             return false;
     return true;
 }
@@ -270,7 +262,7 @@ void cump_queue_end_orphans(cump_ref broadcast, uint64_t bytes)
     for (cump_ref list = source->first_subscription, next; list; list = next) {
         const struct cump_queue *record = CUMP_QUEUE_AT(list);
         next = record->next_subscription;
-        if (record->bystanders == record->object.refs && !list_has_room(list, source, bytes) &&
+        if (record->bystanders == record->object.refs && !list_has_room(list, source, 1, bytes) &&
             cump_now() - record->let_go_at > ORPHAN_GRACE) {
             cump_queue_unsubscribe(list);
             cump_ledger_commit();
@@ -280,30 +272,17 @@ void cump_queue_end_orphans(cump_ref broadcast, uint64_t bytes)
 
 bool cump_queue_admits(cump_ref queue, uint64_t bytes)
 {
-    return has_flag(CUMP_QUEUE_AT(queue), CUMP_QUEUE_DROP_OLDEST) || has_room(queue, bytes);
+    return has_flag(CUMP_QUEUE_AT(queue), CUMP_QUEUE_DROP_OLDEST) || cump_queue_has_room(queue, 1, bytes);
 }
 
-bool cump_queue_is_full(cump_ref queue)
+void cump_queue_reserve(cump_ref queue, struct cump_message *message)
 {
-    return !has_room(queue, 1);
-}
-
-int cump_queue_reserve(cump_ref queue, cump_ref sender, uint64_t bytes, cump_ref *hold)
-{
-    int status = cump_object_create(CUMP_MESSAGE, sender, hold);
-    if (status < 0)
-        return status;
-    cump_hold_change_flags(*hold, CUMP_HOLD_SENDING, 0);
-    struct cump_message *message = message_of(*hold);
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
-    message->sender = sender;
     message->queue = cump_record_id(queue);
-    message->bytes = bytes;
     message->reserved_in = queue;
     cump_object_retain(queue);
     CUMP_SET(record->reserved, record->reserved + 1);
-    CUMP_SET(record->reserved_bytes, record->reserved_bytes + bytes);
-    return CUMP_OK;
+    CUMP_SET(record->reserved_bytes, record->reserved_bytes + message->bytes);
 }
 
 static void end_reservation(struct cump_message *message)
@@ -346,13 +325,14 @@ static void purge(cump_ref queue, cump_ref message)
     }
 }
 
-void cump_queue_end_send(cump_ref message)
+/* The sender's hold is going: the message is now either complete or lost. */
+static void end_send(const struct cump_hold *hold)
 {
+    cump_ref message = hold->target;
     struct cump_message *record = CUMP_MESSAGE_AT(message);
     if (record->reserved_in) {
-        struct cump_queue *source = CUMP_QUEUE_AT(record->reserved_in);
         end_reservation(record);
-        announce_room(source);
+        cump_line_offer((cump_ref)record->queue);
         return;
     }
     if (!record->signal.serial)
@@ -362,10 +342,11 @@ void cump_queue_end_send(cump_ref message)
     if (!is_lost)
         return;
     CUMP_SET(record->is_lost, true);
-    cump_ref queue = (cump_ref)record->queue;
-    if (cump_record_is_live(record->queue) && !has_flag(CUMP_QUEUE_AT(queue), CUMP_QUEUE_TOMBSTONES))
-        purge(queue, message);
+    if (cump_record_is_live(record->queue))
+        purge((cump_ref)record->queue, message);
 }
+
+const struct cump_rules cump_message_rules = {.drop = end_send};
 
 /* The oldest message gives way only to one that can be read. Otherwise a sender that stays ahead of its
  * GPU would evict every message just before it became visible. */
@@ -395,15 +376,13 @@ void cump_queue_evict(cump_ref queue)
     }
 }
 
-cump_ref cump_queue_first_ready(cump_ref queue, uint64_t lane, bool *is_pending)
+cump_ref cump_queue_first_ready(cump_ref queue, bool *is_pending)
 {
     uint64_t held_up[CUMP_MAX_MEMBERS / 64 + 1]; /* senders with an earlier message that is not ready */
     *is_pending = false;
     CUMP_EACH_HOLD (entry, queue) {
         const struct cump_message *message = message_of(entry);
         uint32_t sender = cump_ref_index(message->sender);
-        if (message->lane && message->lane != lane)
-            continue;
         if (*is_pending && held_up[sender / 64] >> (sender % 64) & 1)
             continue;
         if (is_ready(message))
@@ -411,6 +390,8 @@ cump_ref cump_queue_first_ready(cump_ref queue, uint64_t lane, bool *is_pending)
         if (!*is_pending)
             memset(held_up, 0, sizeof held_up);
         *is_pending = true;
+        if (CUMP_QUEUE_AT(queue)->sole_sender)
+            break;
         held_up[sender / 64] |= 1ULL << (sender % 64);
     }
     return 0;
@@ -434,18 +415,82 @@ int cump_queue_put_back(cump_ref queue, cump_ref message)
     return CUMP_OK;
 }
 
-/* From both ends, since tasks are cancelled in either order. */
-bool cump_queue_withdraw(cump_ref queue, uint64_t tag)
+int cump_queue_verdict(cump_ref queue, cump_ref reader, const uint32_t *told)
 {
-    cump_ref front = cump_object_at(queue)->first_hold;
-    cump_ref back = cump_object_at(queue)->last_hold;
-    for (uint64_t left = (CUMP_QUEUE_AT(queue)->count + 1) / 2; left > 0; left--) {
-        if (message_of(front)->tag == tag || message_of(back)->tag == tag) {
-            remove_entry(message_of(front)->tag == tag ? front : back);
-            return true;
-        }
-        front = CUMP_HOLD_AT(front)->record.next;
-        back = CUMP_HOLD_AT(back)->previous;
-    }
-    return false;
+    const struct cump_queue *source = cump_queue_source(queue);
+    if (has_flag(source, CUMP_QUEUE_SHUT_DOWN))
+        return CUMP_SHUT_DOWN;
+    bool has_news = told && cump_producers_have_died(source, CUMP_LOAD(CUMP_MEMBER_AT(reader)->role), *told);
+    return has_news ? CUMP_PRODUCER_DIED : CUMP_OK;
 }
+
+static enum cump_readiness probe(cump_ref queue, struct cump_watch *watch)
+{
+    bool is_pending = false;
+    if (has_flag(CUMP_QUEUE_AT(queue), CUMP_QUEUE_ENDED) || cump_queue_first_ready(queue, &is_pending))
+        return CUMP_READY;
+    if (is_pending)
+        return CUMP_PENDING;
+    const uint32_t *told = watch->flags & CUMP_WATCH_DEATHS ? &watch->seen : NULL;
+    return cump_queue_verdict(queue, CUMP_WAIT_SET_AT(watch->set)->member, told) < 0 ? CUMP_READY
+                                                                                     : CUMP_NOT_READY;
+}
+
+static void count_hold(const struct cump_hold *hold, int step)
+{
+    struct cump_queue *queue = CUMP_QUEUE_AT(hold->target);
+    if (hold->flags & CUMP_HOLD_PRODUCER) {
+        CUMP_SET(queue->producers, queue->producers + step);
+        if (step > 0 && queue->producers == 1 && queue->deaths.count)
+            cump_queue_wake_readers(hold->target); /* a death may no longer be news */
+    }
+    if (hold->flags & CUMP_HOLD_BYSTANDER)
+        CUMP_SET(queue->bystanders, queue->bystanders + step);
+    else if (step < 0 && queue->broadcast)
+        CUMP_SET(queue->let_go_at, cump_now());
+}
+
+static void drop_hold(const struct cump_hold *hold)
+{
+    cump_producer_leave(hold);
+    if (hold->flags & CUMP_HOLD_READER)
+        cump_queue_unsubscribe(hold->target);
+}
+
+static bool waits_under_its_name(cump_ref queue)
+{
+    return has_flag(CUMP_QUEUE_AT(queue), CUMP_QUEUE_NAMED) && CUMP_QUEUE_AT(queue)->count > 0;
+}
+
+static void dispose(cump_ref queue)
+{
+    const struct cump_queue *record = CUMP_QUEUE_AT(queue);
+    cump_queue_unsubscribe(queue);
+    if (has_flag(record, CUMP_QUEUE_NAMED))
+        CUMP_SET(*find_by_name(record->options.name_digest), record->next_named);
+}
+
+static int inherit(cump_ref child, cump_ref queue, bool is_given, cump_ref *hold)
+{
+    bool is_bystander = !is_given && CUMP_QUEUE_AT(queue)->broadcast;
+    int status = cump_hold_take(child, queue, is_bystander ? CUMP_HOLD_BYSTANDER : 0, hold);
+    if (status == CUMP_OK && is_given)
+        cump_producer_presume(*hold);
+    return status;
+}
+
+const struct cump_rules cump_queue_rules = {.count = count_hold,
+                                            .drop = drop_hold,
+                                            .lingers = waits_under_its_name,
+                                            .dispose = dispose,
+                                            .step = cump_watches_review,
+                                            .probe = probe,
+                                            .inherit = inherit};
+
+static enum cump_readiness probe_flag(cump_ref flag, struct cump_watch *watch)
+{
+    return CUMP_FLAG_AT(flag)->is_set || CUMP_FLAG_AT(flag)->sets != watch->seen ? CUMP_READY
+                                                                                 : CUMP_NOT_READY;
+}
+
+const struct cump_rules cump_flag_rules = {.step = cump_watches_review, .probe = probe_flag};

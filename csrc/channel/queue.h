@@ -1,11 +1,11 @@
-/* Queues, broadcasts and subscriptions as the ledger sees them. Nothing here waits, and all but
- * cump_signal_has_landed needs the ledger's lock. An *entry* is a queue's hold on a message. */
+/* Queues, broadcasts and subscriptions as the ledger sees them. Nothing here waits, and all of it
+ * needs the ledger's lock. An *entry* is a queue's hold on a message. */
 #ifndef CUMP_QUEUE_H
 #define CUMP_QUEUE_H
 
 #include "ledger/graph.h"
 
-bool cump_signal_has_landed(const struct cump_signal *signal, cump_ref sender);
+extern const struct cump_rules cump_queue_rules, cump_message_rules, cump_flag_rules;
 
 /* Makes a queue, or finds the one with the same name. */
 int cump_queue_open(const struct cump_queue_options *options, cump_ref member, cump_ref *hold);
@@ -37,29 +37,27 @@ uint64_t cump_queue_size(cump_ref queue);
 /* Whether a message of `bytes` would be let in now. */
 bool cump_queue_admits(cump_ref queue, uint64_t bytes);
 
-bool cump_queue_is_full(cump_ref queue);
+bool cump_queue_has_room(cump_ref queue, uint64_t count, uint64_t bytes);
 
-/* Takes room for a new message, and the sender's hold on it. Dropping that hold gives the room back. */
-int cump_queue_reserve(cump_ref queue, cump_ref sender, uint64_t bytes, cump_ref *hold);
+/* Takes room for a new message. Dropping its sender's hold gives the room back. */
+void cump_queue_reserve(cump_ref queue, struct cump_message *message);
 
 /* Appends a reserved message for every reader. The caller's commit makes it exist. */
 int cump_queue_publish(cump_ref message);
 
-/* The sender's hold is going: the message is now either complete or lost. */
-void cump_queue_end_send(cump_ref message);
-
 /* Evicts what drop_oldest no longer has room for, committing as it goes. */
 void cump_queue_evict(cump_ref queue);
 
-/* The first entry that a reader of `lane` may take, or 0. `is_pending` says whether some wait for a GPU. */
-cump_ref cump_queue_first_ready(cump_ref queue, uint64_t lane, bool *is_pending);
+/* The first entry that a reader may take, or 0. `is_pending` says whether some wait for a GPU. */
+cump_ref cump_queue_first_ready(cump_ref queue, bool *is_pending);
 
 /* Removes an entry as delivered, or makes a delivered message the first again. */
 void cump_queue_deliver(cump_ref entry);
 int cump_queue_put_back(cump_ref queue, cump_ref message);
 
-/* Removes the message with this tag, if no reader has taken it. */
-bool cump_queue_withdraw(cump_ref queue, uint64_t tag);
+/* Why the member `reader` should wait no longer at an empty queue: CUMP_SHUT_DOWN, CUMP_PRODUCER_DIED, or
+ * CUMP_OK if it should. `told` is how many deaths it knows of, or NULL if it does not care. */
+int cump_queue_verdict(cump_ref queue, cump_ref reader, const uint32_t *told);
 
 /* Counts a message that will never be read. */
 void cump_queue_count_loss(cump_ref queue);

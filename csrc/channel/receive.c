@@ -5,6 +5,7 @@
 #include "ledger/allocator.h"
 #include "producers.h"
 #include "queue.h"
+#include "watch.h"
 
 #define ALERT (1500 * CUMP_US)
 
@@ -18,8 +19,6 @@ static bool find_prerequisite(const struct cump_receipt *receipt, cump_ref messa
                               struct prerequisite *prerequisite)
 {
     *prerequisite = (struct prerequisite){0};
-    if (CUMP_MESSAGE_AT(message)->is_lost)
-        return false;
     uint64_t unopened = receipt->will_move ? 0 : CUMP_MESSAGE_AT(message)->gpus & ~cump_arenas_opened();
     if (unopened) {
         prerequisite->arena = (uint32_t)__builtin_ctzll(unopened);
@@ -27,7 +26,7 @@ static bool find_prerequisite(const struct cump_receipt *receipt, cump_ref messa
     }
     CUMP_EACH_HOLD (hold, message) {
         cump_ref target = CUMP_HOLD_AT(hold)->target;
-        if (cump_ref_kind(target) != CUMP_BLOCK)
+        if (!cump_is_mappable(target))
             continue;
         prerequisite->segment = cump_segment_id(CUMP_BLOCK_AT(target)->segment);
         if (!cump_mapping_find(prerequisite->segment))
@@ -45,9 +44,10 @@ static int run_prerequisite(const struct prerequisite *prerequisite, struct cump
     return cump_arena_open_here(prerequisite->arena);
 }
 
-static int take_slots(struct cump_receipt *receipt, cump_ref message)
+int cump_receipt_take(struct cump_receipt *receipt, cump_ref message)
 {
     const struct cump_message *record = CUMP_MESSAGE_AT(message);
+    receipt->slots = receipt->inline_slots;
     if (record->slots > CUMP_INLINE_SLOTS)
         receipt->slots = (struct cump_lease **)calloc(record->slots, sizeof(struct cump_lease *));
     if (!receipt->slots)
@@ -64,27 +64,8 @@ static int take_slots(struct cump_receipt *receipt, cump_ref message)
     return record->has_loan ? cump_lease_take(message, &receipt->message) : CUMP_OK;
 }
 
-static void consume(struct cump_receipt *receipt, cump_ref entry)
+int cump_receipt_activate(struct cump_receipt *receipt, int status, struct cump_wait *wait)
 {
-    receipt->tag = CUMP_MESSAGE_AT(CUMP_HOLD_AT(entry)->target)->tag;
-    if (receipt->desk) {
-        struct cump_flag *desk = CUMP_FLAG_AT((cump_ref)receipt->desk->object);
-        CUMP_SET(desk->value, receipt->tag);
-        CUMP_SET(desk->since, cump_now());
-    }
-    cump_queue_deliver(entry);
-}
-
-/* The reader takes its own holds first, so a failure or a death up to the last commit leaves the message
- * in the queue, and a death after it loses only what was this reader's. Returns unlocked. */
-static int claim(struct cump_receipt *receipt, cump_ref entry, struct cump_wait *wait)
-{
-    cump_ref message = CUMP_HOLD_AT(entry)->target;
-    int status = CUMP_MESSAGE_AT(message)->is_lost ? CUMP_OK : take_slots(receipt, message);
-    if (status == CUMP_OK)
-        consume(receipt, entry);
-    cump_graph_finish(status);
-
     if (receipt->message)
         cump_lease_list(receipt->message);
     for (uint32_t i = 0; i < receipt->slot_count; i++) {
@@ -96,19 +77,43 @@ static int claim(struct cump_receipt *receipt, cump_ref entry, struct cump_wait 
     return status;
 }
 
+/* The reader takes its own holds first, so a failure or a death up to the last commit leaves the message
+ * in the queue, and a death after it loses only what was this reader's. Returns unlocked. */
+static int claim(struct cump_receipt *receipt, cump_ref entry, struct cump_wait *wait)
+{
+    int status = cump_receipt_take(receipt, CUMP_HOLD_AT(entry)->target);
+    if (status == CUMP_OK && !receipt->is_peek)
+        cump_queue_deliver(entry);
+    return cump_receipt_activate(receipt, cump_graph_finish(status), wait);
+}
+
+/* This process is told of a death once, whichever way it waits. */
+static void note_deaths(struct cump_lease *queue, uint32_t count)
+{
+    queue->deaths_reported = count;
+    for (cump_ref watch = cump_watches_of(cump_lease_ref(queue))->first; watch;
+         watch = CUMP_WATCH_AT(watch)->in_target.next) {
+        if (CUMP_WAIT_SET_AT(CUMP_WATCH_AT(watch)->set)->member == cump_self) {
+            CUMP_SET(CUMP_WATCH_AT(watch)->seen, count);
+            cump_watch_review(watch);
+            cump_ledger_commit();
+        }
+    }
+}
+
 /* Why no message will come, if so. */
 static int verdict_on_empty(const struct cump_receipt *receipt)
 {
-    cump_ref queue = (cump_ref)receipt->queue->object;
-    const struct cump_queue *source = cump_queue_source(queue);
-    if (source->options.flags & CUMP_QUEUE_SHUT_DOWN)
+    cump_ref queue = cump_lease_ref(receipt->queue);
+    int status = cump_queue_verdict(queue, cump_self,
+                                    receipt->reports_deaths ? &receipt->queue->deaths_reported : NULL);
+    if (status == CUMP_SHUT_DOWN)
         return CUMP_FAIL(CUMP_SHUT_DOWN, "the queue has been shut down, and every message has been read");
-    uint32_t told = receipt->queue->deaths_reported;
-    uint64_t role = CUMP_LOAD(CUMP_MEMBER_AT(cump_self)->role);
-    int status = receipt->reports_deaths ? cump_producers_check(source, role, &told) : CUMP_OK;
-    if (!receipt->is_peek)
-        receipt->queue->deaths_reported = told;
-    return status;
+    if (status == CUMP_OK)
+        return CUMP_OK;
+    const struct cump_queue *source = cump_queue_source(queue);
+    note_deaths(receipt->queue, source->deaths.count);
+    return cump_producers_explain(source, CUMP_LOAD(CUMP_MEMBER_AT(cump_self)->role));
 }
 
 /* Leaves the message, and the wake that it caused, to another reader. */
@@ -119,20 +124,12 @@ static void pass_on(struct cump_queue *queue)
 }
 
 /* Runs a prerequisite. Called with the lock, which it takes again unless it fails. */
-static int prepare_for(struct cump_receipt *receipt, cump_ref entry, const struct prerequisite *prerequisite,
+static int prepare_for(struct cump_receipt *receipt, const struct prerequisite *prerequisite,
                        struct cump_wait *wait)
 {
-    cump_id entry_id = cump_record_id(entry);
-    pass_on(CUMP_QUEUE_AT((cump_ref)receipt->queue->object));
-    int outcome = run_prerequisite(prerequisite, wait);
-    if (outcome < 0 && (!receipt->is_final || outcome == CUMP_INTERRUPTED || outcome == CUMP_TIMED_OUT))
-        return outcome;
-    int status = cump_release_lock(wait);
-    if (status < 0 || outcome == CUMP_OK || !cump_record_is_live(entry_id))
-        return status;
-    consume(receipt, entry);
-    cump_graph_unlock();
-    return outcome;
+    pass_on(CUMP_QUEUE_AT(cump_lease_ref(receipt->queue)));
+    int status = run_prerequisite(prerequisite, wait);
+    return status < 0 ? status : cump_release_lock(wait);
 }
 
 int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
@@ -160,7 +157,7 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
                 CUMP_FAIL(CUMP_INVALID,
                           "this subscription was closed, or ended with the process that read it. A forked "
                           "child must start reading one before the process that subscribed lets go of it"));
-        if (record->unreported_losses && !receipt->is_peek) {
+        if (record->unreported_losses) {
             receipt->losses = record->unreported_losses;
             CUMP_SET(record->unreported_losses, 0);
             return cump_graph_finish(CUMP_OK);
@@ -171,15 +168,11 @@ int cump_receive(struct cump_receipt *receipt, struct cump_wait *wait)
 
         bool is_pending = false;
         struct prerequisite prerequisite;
-        cump_ref entry = cump_queue_first_ready(queue, receipt->lane, &is_pending);
-        if (entry && receipt->is_peek) {
-            pass_on(record);
-            return CUMP_OK;
-        }
+        cump_ref entry = cump_queue_first_ready(queue, &is_pending);
         if (entry && !find_prerequisite(receipt, CUMP_HOLD_AT(entry)->target, &prerequisite))
             return claim(receipt, entry, wait);
         if (entry) {
-            status = prepare_for(receipt, entry, &prerequisite, wait);
+            status = prepare_for(receipt, &prerequisite, wait);
             continue;
         }
         status = is_pending ? CUMP_OK : verdict_on_empty(receipt);

@@ -1,6 +1,7 @@
 #include "transport.h"
 
 #include "ledger/allocator.h"
+#include "line.h"
 #include "memory/supply.h"
 #include "queue.h"
 
@@ -11,33 +12,81 @@ static int refuse_if_shut_down(cump_ref queue)
     return CUMP_OK;
 }
 
-/* Returns with the ledger's lock if it succeeds. */
-static int lock_with_room(cump_ref queue, uint64_t bytes, struct cump_wait *wait)
+static int get_in_line(struct cump_outgoing *outgoing)
 {
-    int64_t since = 0;
-    cump_release_collect(CUMP_QUICK);
-    int status = cump_release_lock(wait);
-    while (status == CUMP_OK) {
-        status = refuse_if_shut_down(queue);
-        if (status < 0)
-            return cump_graph_finish(status);
-        if (cump_queue_admits(queue, bytes))
-            break;
-        cump_queue_end_orphans(queue, bytes);
-        if (cump_queue_admits(queue, bytes))
-            break;
-        status = cump_await_condition(&CUMP_QUEUE_AT(queue)->writable, false, &since, wait);
+    cump_ref hold = 0;
+    struct cump_lease *place = cump_lease_new();
+    int status = place ? cump_line_join(cump_lease_ref(outgoing->queue), cump_self, outgoing->bytes, &hold)
+                       : CUMP_NO_MEMORY;
+    if (status < 0) {
+        cump_lease_free(place);
+        return status;
     }
-    return status;
+    cump_lease_bind(place, hold);
+    outgoing->place = place;
+    return CUMP_OK;
 }
 
-int cump_send_await_room(struct cump_lease *queue, uint64_t bytes, struct cump_wait *wait)
+void cump_send_leave_line(struct cump_outgoing *outgoing)
 {
-    int status = lock_with_room((cump_ref)queue->object, bytes, wait);
+    if (!outgoing->place)
+        return;
+    cump_release_begin(outgoing->place);
+    outgoing->place = NULL;
+    cump_release_promptly();
+}
+
+/* Called with the ledger's lock, which it keeps unless it fails. */
+static int await_room(struct cump_outgoing *outgoing, struct cump_wait *wait)
+{
+    cump_ref queue = cump_lease_ref(outgoing->queue);
+    int64_t since = 0;
+    for (;;) {
+        int status = refuse_if_shut_down(queue);
+        if (status < 0)
+            return cump_graph_finish(status);
+        if (cump_line_admits(queue, outgoing->bytes, outgoing->place ? cump_lease_ref(outgoing->place) : 0))
+            return CUMP_OK;
+        if (!outgoing->place && !outgoing->keeps_place && cump_now() >= wait->deadline)
+            return cump_graph_finish(CUMP_FAIL(CUMP_TIMED_OUT, "%s", ""));
+        if (!outgoing->place && (status = get_in_line(outgoing)) < 0)
+            return cump_graph_finish(status);
+        status = cump_await_condition(&CUMP_PLACE_AT(cump_lease_ref(outgoing->place))->condition, false,
+                                      &since, wait);
+        if (status < 0)
+            return status;
+    }
+}
+
+/* Makes the message, and the sender's hold on it. Returns with the ledger's lock if it succeeds. */
+static int admit(struct cump_outgoing *outgoing, cump_ref *hold, struct cump_wait *wait)
+{
+    cump_release_collect(CUMP_QUICK);
+    int status = cump_release_lock(wait);
+    if (status == CUMP_OK && outgoing->queue)
+        status = await_room(outgoing, wait);
     if (status < 0)
         return status;
-    cump_ledger_notify(&CUMP_QUEUE_AT((cump_ref)queue->object)->writable, CUMP_ONE_SLEEPER); /* pass it on */
-    return cump_graph_finish(CUMP_OK);
+    status = cump_object_create(CUMP_MESSAGE, cump_self, hold);
+    if (status < 0)
+        return cump_graph_finish(status);
+    cump_hold_change_flags(*hold, CUMP_HOLD_SENDING, 0);
+    struct cump_message *message = CUMP_MESSAGE_AT(CUMP_HOLD_AT(*hold)->target);
+    message->sender = cump_self;
+    message->bytes = outgoing->bytes;
+    if (outgoing->queue) {
+        cump_hold_change_flags(outgoing->queue->hold, CUMP_HOLD_PRODUCER | CUMP_HOLD_HAS_PUT, 0);
+        cump_queue_reserve(cump_lease_ref(outgoing->queue), message);
+    }
+    /* A death from here on finds the message among this member's holds, and gives its room back. */
+    cump_ledger_commit();
+    if (outgoing->place) {
+        cump_hold_drop(outgoing->place->hold);
+        cump_graph_settle();
+        cump_lease_free(outgoing->place);
+        outgoing->place = NULL;
+    }
+    return CUMP_OK;
 }
 
 /* Returns unlocked. */
@@ -74,22 +123,15 @@ static int locate(struct cump_payload *payload, struct cump_wait *wait)
 
 int cump_send_reserve(struct cump_outgoing *outgoing, struct cump_wait *wait)
 {
-    cump_ref queue = (cump_ref)outgoing->queue->object;
     cump_ref hold = 0;
     struct cump_lease *flight = cump_lease_new();
-    int status = flight ? lock_with_room(queue, outgoing->bytes, wait) : CUMP_NO_MEMORY;
-    if (status == CUMP_OK) {
-        cump_hold_change_flags(outgoing->queue->hold, CUMP_HOLD_PRODUCER | CUMP_HOLD_HAS_PUT, 0);
-        status = cump_queue_reserve(queue, cump_self, outgoing->bytes, &hold);
-        if (status < 0)
-            cump_graph_finish(status);
-    }
+    int status = flight ? admit(outgoing, &hold, wait) : CUMP_NO_MEMORY;
     if (status < 0) {
         cump_lease_free(flight);
+        if (status != CUMP_TIMED_OUT || !outgoing->keeps_place)
+            cump_send_leave_line(outgoing);
         return status;
     }
-    /* A death from here on finds the message among this member's holds, and gives its room back. */
-    cump_ledger_commit();
     cump_lease_bind(flight, hold);
     outgoing->flight = flight;
 
@@ -118,48 +160,61 @@ static void let_fly(struct cump_outgoing *outgoing)
 void cump_send_abandon(struct cump_outgoing *outgoing)
 {
     let_fly(outgoing);
-    /* So that the room is back when put raises. If the lock is slow in coming, the janitor sees to it. */
-    struct cump_wait briefly = {.grace = CUMP_MS};
-    char detail[CUMP_DETAIL_BYTES];
-    cump_status_save(detail);
-    if (cump_release_lock(&briefly) == CUMP_OK)
-        cump_graph_unlock();
-    cump_status_explain("%s", detail);
+    cump_release_promptly(); /* so that the room is back when put raises */
+}
+
+static int await_landing(const struct cump_lease *flight, struct cump_wait *wait)
+{
+    struct cump_condition silence = {0};
+    int64_t since = 0;
+    int status = CUMP_OK;
+    while (status == CUMP_OK && !cump_signal_has_landed(&flight->signal, cump_self)) {
+        if (since && cump_now() - since > CUMP_RECHECK) {
+            cump_graph_unlock();
+            if (cump_signal_is_doomed(&flight->signal))
+                return CUMP_FAIL(CUMP_DEVICE, "this process's CUDA context failed before a copy had run");
+            status = cump_release_lock(wait);
+        }
+        if (status == CUMP_OK)
+            status = cump_await_condition(&silence, true, &since, wait);
+    }
+    return status;
+}
+
+static int hand_over(const struct cump_outgoing *outgoing, cump_ref message)
+{
+    if (!outgoing->queue)
+        return outgoing->attach(outgoing->context, message);
+    int status = refuse_if_shut_down(cump_lease_ref(outgoing->queue));
+    return status < 0 ? status : cump_queue_publish(message);
 }
 
 int cump_send_publish(struct cump_outgoing *outgoing, struct cump_wait *wait)
 {
     struct cump_lease *flight = outgoing->flight;
-    cump_ref queue = (cump_ref)outgoing->queue->object;
     struct cump_message *message = CUMP_MESSAGE_AT((cump_ref)flight->object);
     message->slots = outgoing->payload_count + outgoing->attachment_count;
     message->gpus = outgoing->gpus;
-    message->lane = outgoing->lane;
-    message->tag = outgoing->tag;
     message->has_loan = outgoing->has_loan;
     message->signal = flight->signal;
 
     int status = cump_release_lock(wait);
-    if (status == CUMP_OK) {
-        status = refuse_if_shut_down(queue);
-        if (status == CUMP_OK)
-            status = cump_queue_publish((cump_ref)flight->object);
-        if (status < 0)
-            cump_graph_finish(status);
-    }
+    if (status == CUMP_OK && outgoing->must_land)
+        status = await_landing(flight, wait);
+    if (status == CUMP_OK && (status = hand_over(outgoing, cump_lease_ref(flight))) < 0)
+        cump_graph_finish(status);
     if (status < 0) {
         cump_send_abandon(outgoing);
         return status;
     }
-    if (outgoing->desk)
-        CUMP_SET(CUMP_FLAG_AT((cump_ref)outgoing->desk->object)->value, 0);
     /* Before this commit a death leaves no message; after it, a whole one, or one that waits for its
      * signal and is dropped if that never lands. */
     cump_ledger_commit();
     bool is_done = !flight->signal.serial && !flight->keepalive;
     if (is_done)
         cump_hold_drop(flight->hold);
-    cump_queue_evict(queue);
+    if (outgoing->queue)
+        cump_queue_evict(cump_lease_ref(outgoing->queue));
     cump_graph_unlock();
     if (is_done)
         cump_lease_free(flight);

@@ -18,7 +18,7 @@ static bool is_in_use(uint32_t index)
 
 int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t size_class, cump_id *segment)
 {
-    if (fd < 0 || size == 0 || size > 2 * CUMP_MAX_BLOCK_BYTES || size_class > CUMP_CLASS_FOREIGN ||
+    if (fd < 0 || size == 0 || size > 2 * CUMP_MAX_BLOCK_BYTES || size_class > CUMP_CLASS_DESCRIPTOR ||
         arena >= CUMP_LOAD(cump_ledger->arena_count))
         return CUMP_FAIL(CUMP_INVALID, "the keeper was sent a malformed segment");
     uint32_t index = 0;
@@ -54,14 +54,14 @@ static bool is_due(uint32_t index, int64_t idle_for, int64_t now)
         return false;
     if (!segment->first_block)
         return now - segment->idle_since >= TIME_TO_INSTALL;
-    return segment->size_class == CUMP_CLASS_FOREIGN || now - segment->idle_since >= idle_for;
+    return segment->size_class >= CUMP_CLASS_FOREIGN || now - segment->idle_since >= idle_for;
 }
 
 static void let_go(uint32_t index)
 {
     const struct cump_segment *segment = &cump_ledger->segments[index];
     /* This frees the pages even where a stopped or forked process still maps them. */
-    if (segment->arena == CUMP_HOST_ARENA && segment->size_class != CUMP_CLASS_FOREIGN)
+    if (segment->arena == CUMP_HOST_ARENA && segment->size_class < CUMP_CLASS_FOREIGN)
         fallocate(descriptors[index], FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)segment->size);
     close(descriptors[index]);
 }

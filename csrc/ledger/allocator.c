@@ -77,7 +77,7 @@ static void insert_free(cump_ref ref)
 {
     struct cump_block *block = CUMP_BLOCK_AT(ref);
     CUMP_SET(block->is_free, true);
-    if (segment_of(block)->size_class == CUMP_CLASS_FOREIGN)
+    if (segment_of(block)->size_class >= CUMP_CLASS_FOREIGN)
         return;
     struct cump_bins *bins = bins_of(segment_of(block));
     struct bin bin = bin_of(block->size);
@@ -96,7 +96,7 @@ static void insert_free(cump_ref ref)
 static void remove_free(struct cump_block *block)
 {
     CUMP_SET(block->is_free, false);
-    if (segment_of(block)->size_class == CUMP_CLASS_FOREIGN)
+    if (segment_of(block)->size_class >= CUMP_CLASS_FOREIGN)
         return;
     if (block->next_free)
         CUMP_SET(CUMP_BLOCK_AT(block->next_free)->previous_free, block->previous_free);
@@ -211,7 +211,7 @@ void cump_block_free(cump_ref ref)
 
     if (CUMP_BLOCK_AT(ref)->size == segment->size)
         CUMP_SET(segment->idle_since, cump_now());
-    if (segment->size_class == CUMP_CLASS_FOREIGN)
+    if (segment->size_class >= CUMP_CLASS_FOREIGN)
         CUMP_STORE(cump_ledger->has_spent_segment, true);
     if (segment->arena != CUMP_HOST_ARENA)
         cump_ledger_notify(&arena->freed, CUMP_EVERYONE);
@@ -227,7 +227,7 @@ static void count_segment(const struct cump_segment *segment, int64_t step)
     struct cump_arena *arena = &cump_ledger->arenas[segment->arena];
     CUMP_SET(arena->segments, arena->segments + step);
     CUMP_SET(arena->bytes, arena->bytes + step * segment->size);
-    if (segment->size_class != CUMP_CLASS_FOREIGN)
+    if (segment->size_class < CUMP_CLASS_FOREIGN)
         CUMP_SET(bins_of(segment)->bytes, bins_of(segment)->bytes + step * segment->size);
 }
 

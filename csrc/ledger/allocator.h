@@ -26,6 +26,13 @@ void cump_block_free(cump_ref block);
 /* Adds a segment that the keeper has taken to its arena, and allocates its first block. */
 int cump_segment_install(cump_id segment, uint64_t block_size, cump_ref *block);
 
+/* Whether `ref` is a block with memory behind it. Needs a hold on it, and no lock. */
+static inline bool cump_is_mappable(cump_ref ref)
+{
+    return cump_ref_kind(ref) == CUMP_BLOCK &&
+           cump_ledger->segments[CUMP_BLOCK_AT(ref)->segment].size_class != CUMP_CLASS_DESCRIPTOR;
+}
+
 cump_id cump_segment_id(uint32_t index);
 bool cump_segment_is_idle(uint32_t index);
 

@@ -1,8 +1,6 @@
 #include "graph.h"
 
 #include "allocator.h"
-#include "channel/producers.h"
-#include "channel/queue.h"
 
 struct cump_object *cump_object_at(cump_ref ref)
 {
@@ -15,20 +13,42 @@ void cump_object_retain(cump_ref ref)
     CUMP_SET(object->refs, object->refs + 1);
 }
 
-static bool waits_under_its_name(cump_ref ref)
+static const struct cump_rules *rules_of(cump_ref ref)
 {
-    return cump_ref_kind(ref) == CUMP_QUEUE && CUMP_QUEUE_AT(ref)->options.flags & CUMP_QUEUE_NAMED &&
-           CUMP_QUEUE_AT(ref)->count > 0;
+    return cump_rules[cump_ref_kind(ref)];
 }
 
 void cump_object_release(cump_ref ref)
 {
     struct cump_object *object = cump_object_at(ref);
     CUMP_SET(object->refs, object->refs - 1);
-    if (object->refs > 0 || waits_under_its_name(ref))
+    if (object->refs > 0 || (rules_of(ref)->lingers && rules_of(ref)->lingers(ref)))
         return;
     CUMP_SET(object->record.next, cump_ledger->first_dying);
     CUMP_SET(cump_ledger->first_dying, ref);
+}
+
+void cump_object_link(cump_ref *field, cump_ref target)
+{
+    cump_ref former = *field;
+    if (former == target)
+        return;
+    CUMP_SET(*field, target);
+    if (target)
+        cump_object_retain(target);
+    if (former)
+        cump_object_release(former);
+}
+
+void cump_object_schedule(cump_ref ref)
+{
+    struct cump_list *due = &cump_ledger->due;
+    const struct cump_object *object = cump_object_at(ref);
+    if (object->refs == 0 || object->record.next || due->last == ref)
+        return;
+    cump_object_retain(ref);
+    CUMP_SET(*(due->last ? &cump_record_at(due->last)->next : &due->first), ref);
+    CUMP_SET(due->last, ref);
 }
 
 int cump_object_create(enum cump_kind kind, cump_ref owner, cump_ref *hold)
@@ -57,25 +77,10 @@ static void unlink_hold(const struct cump_hold *hold)
     CUMP_SET(*(next ? &CUMP_HOLD_AT(next)->previous : &owner->last_hold), previous);
 }
 
-/* Keeps the counts that summarise a target's holds. */
 static void count_hold(const struct cump_hold *hold, int step)
 {
-    if (hold->flags & CUMP_HOLD_PRODUCER) {
-        struct cump_queue *queue = CUMP_QUEUE_AT(hold->target);
-        CUMP_SET(queue->producers, queue->producers + step);
-    }
-    if (hold->flags & CUMP_HOLD_BYSTANDER) {
-        struct cump_queue *queue = CUMP_QUEUE_AT(hold->target);
-        CUMP_SET(queue->bystanders, queue->bystanders + step);
-    } else if (step < 0 && cump_ref_kind(hold->target) == CUMP_QUEUE &&
-               CUMP_QUEUE_AT(hold->target)->broadcast) {
-        CUMP_SET(CUMP_QUEUE_AT(hold->target)->let_go_at, cump_now());
-    }
-    bool is_carrier = cump_ref_kind(hold->owner) == CUMP_MESSAGE || hold->flags & CUMP_HOLD_TICKET;
-    if (cump_ref_kind(hold->target) == CUMP_LOAN && is_carrier) {
-        struct cump_loan *loan = CUMP_LOAN_AT(hold->target);
-        CUMP_SET(loan->carriers, loan->carriers + step);
-    }
+    if (rules_of(hold->target)->count)
+        rules_of(hold->target)->count(hold, step);
 }
 
 int cump_hold_take(cump_ref owner, cump_ref target, uint32_t flags, cump_ref *hold)
@@ -102,12 +107,8 @@ void cump_hold_drop(cump_ref hold)
     cump_ref target = record->target;
     unlink_hold(record);
     count_hold(record, -1);
-    if (record->flags & CUMP_HOLD_SENDING)
-        cump_queue_end_send(target);
-    if (record->flags & CUMP_HOLD_PRODUCER)
-        cump_producer_leave(record);
-    if (record->flags & CUMP_HOLD_READER)
-        cump_queue_unsubscribe(target);
+    if (record->flags && rules_of(target)->drop)
+        rules_of(target)->drop(record);
     cump_record_free(hold);
     cump_object_release(target);
 }
@@ -130,37 +131,40 @@ void cump_hold_move_to_front(cump_ref hold)
     link_hold(hold, 0, cump_object_at(record->owner)->first_hold);
 }
 
-static void dispose(cump_ref ref)
+static void take_apart(cump_ref ref)
 {
-    switch (cump_ref_kind(ref)) {
-    case CUMP_BLOCK:
-        cump_block_free(ref);
+    const struct cump_object *object = cump_object_at(ref);
+    if (object->first_hold) {
+        cump_hold_drop(object->first_hold);
         return;
-    case CUMP_QUEUE:
-        cump_queue_unsubscribe(ref);
-        break;
-    case CUMP_LOAN:
-        cump_record_free(ref);
-        CUMP_ADD(CUMP_MEMBER_AT((cump_ref)CUMP_LOAN_AT(ref)->terms.lender)->loans_ended, 1);
-        return;
-    default:
-        break;
     }
-    cump_record_free(ref);
+    CUMP_SET(cump_ledger->first_dying, object->record.next);
+    if (cump_ref_kind(ref) == CUMP_BLOCK)
+        cump_block_free(ref);
+    else
+        cump_record_free(ref);
+    if (rules_of(ref)->dispose)
+        rules_of(ref)->dispose(ref);
+}
+
+/* It stays first in the list until its step is over. */
+static void step(cump_ref ref)
+{
+    struct cump_record *record = cump_record_at(ref);
+    rules_of(ref)->step(ref);
+    CUMP_SET(cump_ledger->due.first, record->next);
+    CUMP_SET(*(record->next ? &record->next : &cump_ledger->due.last), 0);
+    cump_object_release(ref);
 }
 
 void cump_graph_settle(void)
 {
     cump_ledger_commit();
-    while (cump_ledger->first_dying) {
-        cump_ref ref = cump_ledger->first_dying;
-        const struct cump_object *object = cump_object_at(ref);
-        if (object->first_hold) {
-            cump_hold_drop(object->first_hold);
-        } else {
-            CUMP_SET(cump_ledger->first_dying, object->record.next);
-            dispose(ref);
-        }
+    while (cump_ledger->first_dying || cump_ledger->due.first) {
+        if (cump_ledger->first_dying)
+            take_apart(cump_ledger->first_dying);
+        else
+            step(cump_ledger->due.first);
         cump_ledger_commit();
     }
 }

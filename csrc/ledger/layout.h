@@ -7,7 +7,8 @@
  *        \-------------------^-----------^
  *
  * So a queue's list is its FIFO, a message's list is what it carries, and a member's list is exactly what
- * must be given back when that process dies. An object is freed when its last hold goes.
+ * must be given back when that process dies. A field marked "counted" keeps its object alive as a hold does,
+ * and takes no record. An object is freed when the last of both has gone.
  *
  * Unless a field says otherwise it is written under `lock`, through CUMP_SET, which first saves the old
  * value in `undo`. Whoever finds the lock's owner dead plays the log backwards, so a transaction is whole
@@ -22,6 +23,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#include "descriptor.h"
 
 #define CUMP_MAGIC 0x706d7563U /* "cump" */
 #define CUMP_LAYOUT_VERSION 2U
@@ -45,6 +48,16 @@
 #ifndef CUMP_MAX_SEGMENTS
 #define CUMP_MAX_SEGMENTS (1U << 16)
 #endif
+#ifndef CUMP_MAX_TASKS
+#define CUMP_MAX_TASKS (1U << 22)
+#endif
+#define CUMP_MAX_POOLS (1U << 14)
+#define CUMP_MAX_MAILBOXES (1U << 18)
+#define CUMP_MAX_WORKERS (1U << 16)
+#define CUMP_MAX_PLACES (1U << 17)
+#define CUMP_MAX_WAIT_SETS (1U << 17)
+#define CUMP_MAX_WATCHES (1U << 21)
+#define CUMP_NAME_BUCKETS (1U << 14)
 #define CUMP_MAX_LOANS (1U << 18)
 #define CUMP_MAX_FLAGS (1U << 18)
 #define CUMP_MAX_SUBSCRIPTIONS 1024U /* of one broadcast: all are served in one transaction */
@@ -70,19 +83,44 @@ enum cump_kind {
     CUMP_BLOCK,
     CUMP_LOAN,
     CUMP_FLAG,
+    CUMP_PLACE,
+    CUMP_WATCH,
+    CUMP_WAIT_SET,
+    CUMP_POOL,
+    CUMP_MAILBOX,
+    CUMP_WORKER,
+    CUMP_TASK,
     CUMP_KINDS
 };
 
 /* Starts every record of every table. */
 struct cump_record {
     uint32_t generation; /* odd while in use */
-    cump_ref next;       /* the free list; in use, a hold's successor or the list of dying objects */
+    cump_ref next;       /* the free list; in use, a hold's successor, or the dying or the due objects */
 };
 
 struct cump_object {
     struct cump_record record;
-    uint32_t refs; /* holds on it, and the two counted links: `reserved_in` and `broadcast` */
+    uint32_t refs; /* holds on it, and counted fields */
     cump_ref first_hold, last_hold;
+};
+
+/* A list of records, each of which has a link for it. It keeps nothing alive. */
+struct cump_list {
+    cump_ref first, last;
+};
+
+struct cump_link {
+    cump_ref previous, next;
+};
+
+/* Starts every object that a wait set can watch. */
+#define CUMP_WATCHABLE         \
+    struct cump_object object; \
+    struct cump_list watches
+
+struct cump_watchable {
+    CUMP_WATCHABLE;
 };
 
 enum {
@@ -93,6 +131,8 @@ enum {
     CUMP_HOLD_HAS_PUT = 16,   /* of a producer, which until then is only presumed to be one */
     CUMP_HOLD_REPLACES = 32,  /* of a producer that is counted in its queue's `deaths.replaced` */
     CUMP_HOLD_BYSTANDER = 64, /* of a subscription, by a process that is not expected to read it */
+    CUMP_HOLD_HAS_READ = 128, /* of a queue */
+    CUMP_HOLD_MAIN = 256,     /* of a pool's or a worker's owner, or a stream's or a mailbox's caller */
 };
 
 struct cump_hold {
@@ -124,13 +164,14 @@ struct cump_member {
         role; /* atomic: it or its parent. Stands for the function that it was started with; 0 if unknown */
     uint64_t fencing_bytes;          /* member, atomic hint: GPU memory released but for its fence */
     struct cump_condition condition; /* wakes its janitor */
+    struct cump_list quiet_sets,
+        untended_sets; /* its wait sets with sockets; the janitor sees to the second */
 };
 
 enum {
     CUMP_QUEUE_DROP_OLDEST = 1,
-    CUMP_QUEUE_BROADCAST = 2,  /* its own list keeps only the newest message, for late subscribers */
-    CUMP_QUEUE_NAMED = 4,      /* outlives its last handle while it has messages */
-    CUMP_QUEUE_TOMBSTONES = 8, /* a lost message is delivered, empty, so that its tag is seen */
+    CUMP_QUEUE_BROADCAST = 2, /* its own list keeps only the newest message, for late subscribers */
+    CUMP_QUEUE_NAMED = 4,     /* outlives its last handle while it has messages */
     CUMP_QUEUE_SHUT_DOWN = 16,
     CUMP_QUEUE_SUBSCRIPTION = 32,
     CUMP_QUEUE_ENDED = 64, /* a subscription that has left its broadcast */
@@ -162,8 +203,12 @@ struct cump_deaths {
 };
 
 struct cump_queue {
-    struct cump_object object;
-    uint32_t producers; /* of a subscription, this and `deaths` are its broadcast's */
+    CUMP_WATCHABLE;
+    struct cump_list line; /* the places of the senders that wait for room */
+    cump_ref next_named;   /* in its name's bucket */
+    cump_ref sole_sender;  /* of every message since it was last empty, or 0 */
+    int32_t last_failed;   /* the pid of the last process to fail after reading or feeding it */
+    uint32_t producers;    /* of a subscription, this and `deaths` are its broadcast's */
     struct cump_deaths deaths;
     uint32_t bystanders;               /* holds on a subscription that have CUMP_HOLD_BYSTANDER */
     int64_t let_go_at;                 /* ns; when one of its other holds last went */
@@ -172,12 +217,22 @@ struct cump_queue {
     uint64_t reserved, reserved_bytes; /* admitted, and still being written */
     uint64_t puts, gets, dropped;
     uint64_t unfinished; /* puts, less drops and task_done calls */
-    cump_ref broadcast, first_subscription, next_subscription;
+    cump_ref broadcast;  /* counted */
+    cump_ref first_subscription, next_subscription;
     uint32_t subscriptions;
     struct cump_queue_options options; /* fixed, but for two flags */
     _Alignas(64) struct cump_condition readable;
-    _Alignas(64) struct cump_condition writable;
-    struct cump_condition finished;
+    _Alignas(64) struct cump_condition finished;
+};
+
+/* A sender's place in the line for a full queue. */
+struct cump_place {
+    CUMP_WATCHABLE;
+    cump_ref queue; /* counted */
+    struct cump_link link;
+    uint64_t bytes;
+    int64_t since, offered_at; /* ns; the second is 0 unless it is first, and its message fits */
+    struct cump_condition condition;
 };
 
 /* What a sender's GPU streams write when they reach the end of a message's copies. A member's serial
@@ -193,15 +248,13 @@ struct cump_signal {
 struct cump_message {
     struct cump_object object;
     cump_ref sender;      /* a live member while `signal.serial` is set */
-    cump_ref reserved_in; /* the queue, from admission until publication */
+    cump_ref reserved_in; /* counted: the queue, from admission until publication */
     uint32_t slots;       /* the length of its list of holds */
     uint32_t is_lost;     /* its copy will never run */
     uint32_t has_loan;    /* a reader holds the message until it has opened that, so that the lender knows */
-    cump_id queue;
+    cump_id queue;        /* 0 for a task's call or reply */
     uint64_t bytes;
     uint64_t gpus; /* the arenas that its tensors arrive in */
-    uint64_t lane; /* not 0: only for the reader of that lane */
-    uint64_t tag;
     struct cump_signal signal;
 };
 
@@ -228,12 +281,150 @@ struct cump_loan {
     } terms; /* fixed */
 };
 
-/* An Event, or a pool worker's desk: the tag of the task that it took, and when. */
+/* An Event. */
 struct cump_flag {
+    CUMP_WATCHABLE;
+    uint32_t sets, is_set;
+    struct cump_condition condition;
+};
+
+enum cump_readiness {
+    CUMP_NOT_READY,
+    CUMP_PENDING, /* will be ready once a GPU has got to it, which nobody announces */
+    CUMP_READY,
+};
+
+enum {
+    CUMP_WATCH_ONCE = 1,   /* ends as it is reported */
+    CUMP_WATCH_DEATHS = 2, /* of a queue: also ready when its producers have died */
+    CUMP_WATCH_NEWS = 4,   /* also ready when a task is called off, or a pool has news for its supervisor */
+    CUMP_WATCH_ALWAYS = 8, /* ready for a reason that only its own process knows */
+};
+
+/* Held by its wait set. */
+struct cump_watch {
     struct cump_object object;
-    uint32_t sets;
-    uint64_t value;
-    int64_t since;
+    cump_ref set, hold;
+    cump_ref target; /* counted */
+    struct cump_link in_target, in_set;
+    uint32_t flags, readiness;
+    uint32_t seen; /* what its process knows of already: a queue's deaths, or a flag's sets */
+    uint64_t key;
+};
+
+struct cump_wait_set {
+    struct cump_object object;
+    cump_ref member;
+    struct cump_list ready, pending;
+    struct cump_link in_member;
+    uint32_t has_socket, is_untended;
+    uint32_t is_readable;          /* not logged, since it follows the socket */
+    struct cump_descriptor socket; /* the member's own, and not logged */
+    struct cump_condition condition;
+};
+
+enum {
+    CUMP_POOL_CLOSED = 1, /* only feeders may add tasks, and it ends with the last one */
+    CUMP_POOL_ENDED = 2,
+    CUMP_POOL_FAILED = 4, /* it ended without being asked to */
+};
+
+struct cump_pool_options {
+    uint32_t size, retries;
+    uint64_t max_pending; /* 0 is no limit, here and below */
+    int64_t timeout;      /* ns */
+    char label[CUMP_LABEL_BYTES];
+};
+
+struct cump_pool {
+    CUMP_WATCHABLE;
+    uint32_t flags;
+    uint32_t has_news;        /* its supervisor has something to do */
+    int32_t owner;            /* a pid */
+    cump_ref failure;         /* counted: a message that says why it ended, or 0 */
+    struct cump_list tasks;   /* all that are unfinished, each counted */
+    struct cump_list waiting; /* those that any worker may take */
+    struct cump_list idle;    /* workers, the latest first; one is woken for each task */
+    struct cump_list choosy;  /* workers that may not take it, so all are woken */
+    struct cump_list workers;
+    uint32_t ready_workers, feeders;
+    uint64_t unfinished, unfinished_futures, running;
+    uint64_t serial, finished, started, batches, restarts;
+    struct cump_pool_options options; /* fixed */
+    struct cump_condition condition;
+};
+
+/* Tasks in order. A worker's mailbox has those for one index, and outlives each worker of that index. A
+ * caller's has those that wait for another task's result, and the ones that it has sent since. */
+struct cump_mailbox {
+    CUMP_WATCHABLE;
+    cump_ref pool; /* counted */
+    struct cump_list waiting;
+
+    cump_ref worker;
+    uint32_t version; /* how many times a successor has taken over */
+    uint32_t wants_successor;
+
+    cump_ref awaited; /* the task that the first one waits for */
+    struct cump_link in_awaited;
+    uint32_t is_feeder, is_dead;
+};
+
+enum {
+    CUMP_WORKER_READY = 1,
+    CUMP_WORKER_SUCCESSOR = 2, /* takes over its mailbox once it is ready */
+    CUMP_WORKER_RETIRING = 4,  /* one has taken over from it */
+    CUMP_WORKER_CONDEMNED = 8, /* it is about to be killed */
+    CUMP_WORKER_HAS_RUN = 32,
+    CUMP_WORKER_BURIED = 64,
+    CUMP_WORKER_IDLE = 128, /* these two say which list `in_waiters` is for */
+    CUMP_WORKER_CHOOSY = 256,
+};
+
+struct cump_worker {
+    CUMP_WATCHABLE;
+    cump_ref pool, mailbox; /* counted */
+    cump_ref report;        /* counted: a message that says how it died, or 0 */
+    uint32_t flags;
+    int32_t pid;
+    cump_id member; /* once it is ready */
+    struct cump_list running;
+    struct cump_link in_pool, in_waiters;
+    _Alignas(64) struct cump_condition condition;
+};
+
+enum cump_task_state {
+    CUMP_TASK_HELD, /* in its caller's mailbox */
+    CUMP_TASK_WAITING,
+    CUMP_TASK_RUNNING,
+    CUMP_TASK_RETURNED, /* from here on it is finished */
+    CUMP_TASK_RAISED,
+    CUMP_TASK_CANCELLED,
+    CUMP_TASK_DIED, /* for this and the next, `reply` is its worker's report */
+    CUMP_TASK_TIMED_OUT,
+    CUMP_TASK_ENDED, /* `reply` is its pool's failure */
+};
+
+enum {
+    CUMP_TASK_FUTURE = 1, /* counted in its pool's `unfinished_futures` */
+    CUMP_TASK_CALLED_OFF = 2,
+    CUMP_TASK_OVERRUN = 4,
+};
+
+/* While it is unfinished it holds the queues that it was given, whose readers are told if it dies. */
+struct cump_task {
+    CUMP_WATCHABLE;
+    uint32_t state, flags, method, retries_left;
+    cump_ref pool, caller, mailbox; /* counted until it finishes; the last is 0 if any worker may take it */
+    cump_ref call, reply;           /* counted messages */
+    cump_ref stream;                /* counted: a queue for the replies before the last, or 0 */
+    cump_ref worker;
+    int32_t blamed;                    /* the pid whose death ended it, or 0 */
+    cump_ref next_input;               /* the first of its call's holds that may be on an unfinished task */
+    struct cump_list dependents;       /* the mailboxes that wait for it */
+    struct cump_link in_pool, in_line; /* the second, in the list that its state names */
+    uint64_t serial;    /* its place in the order of coming, and at last in the order of finishing */
+    int64_t started_at; /* ns; 0 while its time does not count */
     struct cump_condition condition;
 };
 
@@ -244,6 +435,7 @@ enum cump_size_class {
     CUMP_CLASS_HUGE, /* one block to a segment */
     CUMP_SIZE_CLASSES,
     CUMP_CLASS_FOREIGN = CUMP_SIZE_CLASSES, /* another library's shared file: one block, never reused */
+    CUMP_CLASS_DESCRIPTOR,                  /* likewise, but a pipe or the like, which is never mapped */
 };
 
 /* The keeper alone takes and frees these. It writes the first four fields, `generation` last, before it
@@ -302,16 +494,25 @@ struct cump_ledger {
     _Alignas(64) pthread_mutex_t lock; /* robust, process-shared */
     uint32_t undo_count;               /* storing 0 is the commit */
     cump_ref first_dying;              /* objects that lost their last hold; empty whenever unlocked */
+    struct cump_list due;              /* objects with a step to take, each counted; likewise */
     uint32_t arena_count;
     _Alignas(64) struct cump_table tables[CUMP_KINDS];
     struct cump_undo undo[CUMP_UNDO_ENTRIES];
     struct cump_arena arenas[CUMP_MAX_ARENAS];
     struct cump_segment segments[CUMP_MAX_SEGMENTS];
     struct cump_member members[CUMP_MAX_MEMBERS];
+    cump_ref named[CUMP_NAME_BUCKETS];
 
     _Alignas(4096) uint64_t ready_words[CUMP_MAX_MEMBERS][CUMP_READY_WORDS]; /* the member's GPUs write */
     struct cump_queue queues[CUMP_MAX_QUEUES];
     struct cump_flag flags[CUMP_MAX_FLAGS];
+    struct cump_place places[CUMP_MAX_PLACES];
+    struct cump_watch watches[CUMP_MAX_WATCHES];
+    struct cump_wait_set wait_sets[CUMP_MAX_WAIT_SETS];
+    struct cump_pool pools[CUMP_MAX_POOLS];
+    struct cump_mailbox mailboxes[CUMP_MAX_MAILBOXES];
+    struct cump_worker workers[CUMP_MAX_WORKERS];
+    struct cump_task tasks[CUMP_MAX_TASKS];
     struct cump_loan loans[CUMP_MAX_LOANS];
     struct cump_message messages[CUMP_MAX_MESSAGES];
     struct cump_block blocks[CUMP_MAX_BLOCKS];
@@ -321,9 +522,10 @@ struct cump_ledger {
 static_assert(sizeof(void *) == 8, "cump needs a 64-bit address space");
 static_assert(sizeof(struct cump_hold) == 24, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_block) == 64, "the layout changed: raise CUMP_LAYOUT_VERSION");
-static_assert(sizeof(struct cump_message) == 128, "the layout changed: raise CUMP_LAYOUT_VERSION");
-static_assert(sizeof(struct cump_member) == 80, "the layout changed: raise CUMP_LAYOUT_VERSION");
-static_assert(offsetof(struct cump_queue, options) == 168, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(sizeof(struct cump_message) == 112, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(sizeof(struct cump_member) == 96, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(offsetof(struct cump_queue, options) == 200, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(CUMP_KINDS <= 16, "a ref has four bits for its kind");
 static_assert(sizeof(struct cump_ledger) <= UINT32_MAX, "undo offsets are 32 bits");
 
 #endif

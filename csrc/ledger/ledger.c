@@ -15,6 +15,7 @@
 #define DEFERRED_WAKES 16
 
 struct cump_ledger *cump_ledger;
+cump_ref cump_self;
 static struct cump_descriptor ledger_file;
 
 /* The conditions notified under the current hold of the lock, which guards this too. */
@@ -41,6 +42,13 @@ static const struct {
     [CUMP_BLOCK] = TABLE(blocks, CUMP_MAX_BLOCKS, "blocks"),
     [CUMP_LOAN] = TABLE(loans, CUMP_MAX_LOANS, "lent tensors"),
     [CUMP_FLAG] = TABLE(flags, CUMP_MAX_FLAGS, "events"),
+    [CUMP_PLACE] = TABLE(places, CUMP_MAX_PLACES, "senders that wait for room"),
+    [CUMP_WATCH] = TABLE(watches, CUMP_MAX_WATCHES, "things that are waited for at once"),
+    [CUMP_WAIT_SET] = TABLE(wait_sets, CUMP_MAX_WAIT_SETS, "event loops and queues with a fileno()"),
+    [CUMP_POOL] = TABLE(pools, CUMP_MAX_POOLS, "pools and actors"),
+    [CUMP_MAILBOX] = TABLE(mailboxes, CUMP_MAX_MAILBOXES, "callers and workers of pools"),
+    [CUMP_WORKER] = TABLE(workers, CUMP_MAX_WORKERS, "workers"),
+    [CUMP_TASK] = TABLE(tasks, CUMP_MAX_TASKS, "tasks that are unfinished or unread"),
 };
 
 uint64_t cump_ledger_abi(void)
@@ -238,6 +246,16 @@ void cump_ledger_notify(struct cump_condition *condition, enum cump_audience aud
     }
     wakes.list[wakes.count].condition = condition;
     wakes.list[wakes.count++].everyone = audience == CUMP_EVERYONE;
+}
+
+/* The stream writes a word after its copies, with a system-wide fence; this load acquires them. */
+bool cump_signal_has_landed(const struct cump_signal *signal, cump_ref sender)
+{
+    const uint64_t *words = cump_ledger->ready_words[cump_ref_index(sender)];
+    for (uint32_t i = 0; signal->serial && i < signal->count; i++)
+        if (CUMP_LOAD(words[signal->words[i]]) < signal->serial)
+            return false;
+    return true;
 }
 
 struct cump_record *cump_record_at(cump_ref ref)

@@ -16,6 +16,9 @@ void cump_test_step(void);
 
 extern struct cump_ledger *cump_ledger;
 
+/* This process's member, or 0 until it has joined, and in the keeper. */
+extern cump_ref cump_self;
+
 uint64_t cump_ledger_abi(void);
 
 /* Makes and maps a ledger, and returns its descriptor. */
@@ -77,6 +80,16 @@ static inline cump_id cump_id_make(uint32_t generation, uint32_t ref)
 #define CUMP_BLOCK_AT(ref) (&cump_ledger->blocks[cump_ref_index(ref)])
 #define CUMP_LOAN_AT(ref) (&cump_ledger->loans[cump_ref_index(ref)])
 #define CUMP_FLAG_AT(ref) (&cump_ledger->flags[cump_ref_index(ref)])
+#define CUMP_PLACE_AT(ref) (&cump_ledger->places[cump_ref_index(ref)])
+#define CUMP_WATCH_AT(ref) (&cump_ledger->watches[cump_ref_index(ref)])
+#define CUMP_WAIT_SET_AT(ref) (&cump_ledger->wait_sets[cump_ref_index(ref)])
+#define CUMP_POOL_AT(ref) (&cump_ledger->pools[cump_ref_index(ref)])
+#define CUMP_MAILBOX_AT(ref) (&cump_ledger->mailboxes[cump_ref_index(ref)])
+#define CUMP_WORKER_AT(ref) (&cump_ledger->workers[cump_ref_index(ref)])
+#define CUMP_TASK_AT(ref) (&cump_ledger->tasks[cump_ref_index(ref)])
+
+/* Whether a sender's GPUs have run a message's copies. Needs no lock. */
+bool cump_signal_has_landed(const struct cump_signal *signal, cump_ref sender);
 
 struct cump_record *cump_record_at(cump_ref ref);
 cump_id cump_record_id(cump_ref ref);

@@ -12,6 +12,9 @@
 #include "status.h"
 
 #define STALL_GRACE (500 * CUMP_MS)
+#define YIELD_AFTER (5 * CUMP_US)
+#define LONG_YIELD CUMP_MS
+#define SPINLESS_TIME (100 * CUMP_MS)
 
 static int64_t read_clock(clockid_t clock)
 {
@@ -144,15 +147,27 @@ bool cump_condition_sleep(struct cump_condition *condition, uint32_t seen, int64
     return is_signalled;
 }
 
+/* The peer may be waiting for this very core, so a spinner soon offers it up. If somebody then keeps it, this
+ * thread sleeps instead for a while: a sleeper that is woken gets its core back at once. */
 enum cump_spin cump_condition_spin(struct cump_condition *condition, uint32_t seen, int64_t duration)
 {
+    static _Thread_local int64_t spinless_until;
     int64_t now = cump_now();
     int64_t until = now + duration;
-    if (cump_cpu_count() < 2 || CUMP_LOAD(condition->spin_until) > now)
+    int64_t yield_from = cump_cpu_count() > 1 ? now + YIELD_AFTER : now;
+    if (spinless_until > now || CUMP_LOAD(condition->spin_until) > now)
         return CUMP_NOT_SPUN;
     CUMP_STORE(condition->spin_until, until);
-    while (CUMP_LOAD(condition->changes) == seen && cump_now() < until)
-        cump_cpu_relax();
+    while (CUMP_LOAD(condition->changes) == seen && now < until) {
+        int64_t before = now;
+        if (now < yield_from)
+            cump_cpu_relax();
+        else
+            sched_yield();
+        now = cump_now();
+        if (before >= yield_from && now - before > LONG_YIELD)
+            spinless_until = now + CUMP_MIN(8 * (now - before), SPINLESS_TIME);
+    }
     CUMP_STORE(condition->spin_until, 0);
     return CUMP_LOAD(condition->changes) == seen ? CUMP_SILENT : CUMP_NOTIFIED;
 }

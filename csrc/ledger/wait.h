@@ -11,6 +11,7 @@
 
 /* Whoever should wake a waiter may die first, so no wait is longer than this. */
 #define CUMP_RECHECK (100 * CUMP_MS)
+#define CUMP_IDLE_RECHECK CUMP_SECOND /* for threads that wait all day */
 
 #define CUMP_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CUMP_MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -28,6 +29,7 @@ struct cump_wait {
     int64_t checked_at;                             /* when a long wait last asked it; starts at 0 */
     bool has_waited;                                /* so that a signal may have come meanwhile */
     int64_t grace;                                  /* see cump_wait_through_stall */
+    int64_t recheck; /* if set, takes the place of CUMP_RECHECK for a condition */
 };
 
 int64_t cump_now(void);

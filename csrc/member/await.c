@@ -1,10 +1,15 @@
-#include "channel/transport.h"
+#include "await.h"
 
 #define SPIN (100 * CUMP_US)
 #define POLL_SPIN (5 * CUMP_US)
 #define POLL_SPIN_FOR (1500 * CUMP_US) /* about one turn of another process on the GPU */
 #define LONGEST_POLL (4 * CUMP_MS)
 #define CHECK_INTERVAL (20 * CUMP_MS)
+
+int64_t cump_poll_interval(int64_t waited)
+{
+    return CUMP_MIN(POLL_SPIN + waited / 16, LONGEST_POLL);
+}
 
 /* Says whether a signal came. */
 static bool pass_time(struct cump_condition *condition, uint32_t seen, bool is_polling, int64_t waited,
@@ -16,7 +21,7 @@ static bool pass_time(struct cump_condition *condition, uint32_t seen, bool is_p
         spin = cump_condition_spin(condition, seen, is_polling ? POLL_SPIN : SPIN);
     if (spin == CUMP_NOTIFIED || (spin == CUMP_SILENT && is_polling))
         return false;
-    int64_t nap = is_polling ? CUMP_MIN(POLL_SPIN + waited / 16, LONGEST_POLL) : CUMP_RECHECK;
+    int64_t nap = is_polling ? cump_poll_interval(waited) : CUMP_MAX(wait->recheck, CUMP_RECHECK);
     wait->has_waited = true;
     return cump_condition_sleep(condition, seen, CUMP_MIN(nap, wait->deadline - cump_now()));
 }
@@ -24,7 +29,7 @@ static bool pass_time(struct cump_condition *condition, uint32_t seen, bool is_p
 int cump_await_condition(struct cump_condition *condition, bool is_polling, int64_t *since,
                          struct cump_wait *wait)
 {
-    uint32_t seen = CUMP_LOAD(condition->changes);
+    uint32_t seen = CUMP_LOAD(condition->changes); /* before the unlock, whose steps may notify it */
     cump_graph_unlock();
     int64_t now = cump_now();
     if (now >= wait->deadline)

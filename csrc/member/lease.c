@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "channel/producers.h"
 #include "index.h"
 #include "ledger/allocator.h"
 
@@ -54,6 +53,28 @@ int cump_lease_take(cump_ref target, struct cump_lease **lease)
     return CUMP_OK;
 }
 
+int cump_lease_begin(struct cump_lease **lease, struct cump_wait *wait)
+{
+    *lease = cump_lease_new();
+    int status = *lease ? cump_release_lock(wait) : CUMP_NO_MEMORY;
+    if (status < 0) {
+        cump_lease_free(*lease);
+        *lease = NULL;
+    }
+    return status;
+}
+
+int cump_lease_finish(int status, cump_ref hold, struct cump_lease **lease, struct cump_wait *wait)
+{
+    if (status == CUMP_OK)
+        cump_lease_bind(*lease, hold);
+    if (cump_graph_finish(status) == CUMP_OK)
+        return cump_lease_activate(lease, wait);
+    cump_lease_free(*lease);
+    *lease = NULL;
+    return status;
+}
+
 /* Fails for a lease whose last user has just gone. */
 static bool try_retain(struct cump_lease *lease)
 {
@@ -101,7 +122,7 @@ static struct cump_lease *enter(struct cump_lease *lease)
 int cump_lease_activate(struct cump_lease **lease, struct cump_wait *wait)
 {
     struct cump_lease *fresh = *lease;
-    int status = cump_ref_kind((cump_ref)fresh->object) == CUMP_BLOCK ? locate_block(fresh, wait) : CUMP_OK;
+    int status = cump_is_mappable(cump_lease_ref(fresh)) ? locate_block(fresh, wait) : CUMP_OK;
     *lease = NULL;
     if (status == CUMP_OK) {
         pthread_mutex_lock(&leases.lock);
@@ -229,7 +250,8 @@ int cump_lease_add_stream(struct cump_lease *lease, int ordinal, void *stream)
 static bool is_inherited(const struct cump_lease *lease)
 {
     bool is_on_device = lease->memory && lease->memory != &cump_host_memory;
-    return lease->hold && lease->state == CUMP_LEASE_IN_USE && !is_on_device;
+    return lease->hold && lease->state == CUMP_LEASE_IN_USE && !is_on_device &&
+           !cump_rules[cump_ref_kind((cump_ref)lease->object)]->is_private;
 }
 
 static _Thread_local uint64_t fork_role;
@@ -243,11 +265,9 @@ static int take_child_hold(cump_ref child, struct cump_lease *lease)
 {
     cump_ref target = (cump_ref)lease->object;
     bool is_given = fork_role && CUMP_EXCHANGE(lease->is_given, false);
-    bool is_bystander = !is_given && cump_ref_kind(target) == CUMP_QUEUE && CUMP_QUEUE_AT(target)->broadcast;
-    int status = cump_hold_take(child, target, is_bystander ? CUMP_HOLD_BYSTANDER : 0, &lease->child_hold);
-    if (status == CUMP_OK && is_given)
-        cump_producer_presume(lease->child_hold);
-    return status;
+    const struct cump_rules *rules = cump_rules[cump_ref_kind(target)];
+    return rules->inherit ? rules->inherit(child, target, is_given, &lease->child_hold)
+                          : cump_hold_take(child, target, 0, &lease->child_hold);
 }
 
 static int take_child_holds(cump_ref child)

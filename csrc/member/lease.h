@@ -87,6 +87,16 @@ void cump_lease_bind(struct cump_lease *lease, cump_ref hold);
 /* Makes a bound lease with a new hold on `target`. Needs the ledger's lock, and commits. */
 int cump_lease_take(cump_ref target, struct cump_lease **lease);
 
+/* Around a transaction that takes one hold for this member. The first makes a lease and takes the ledger's
+ * lock. The second unlocks, and puts the lease to use, or undoes everything if `status` is an error. */
+int cump_lease_begin(struct cump_lease **lease, struct cump_wait *wait);
+int cump_lease_finish(int status, cump_ref hold, struct cump_lease **lease, struct cump_wait *wait);
+
+static inline cump_ref cump_lease_ref(const struct cump_lease *lease)
+{
+    return (cump_ref)lease->object;
+}
+
 /* Puts a bound lease to use, mapping its block if need be. If the process has one for the same memory
  * already, `*lease` becomes that one. On failure it is released. */
 int cump_lease_activate(struct cump_lease **lease, struct cump_wait *wait);
@@ -124,6 +134,9 @@ bool cump_release_awaits_device(void);
 
 /* Takes the ledger's lock, and drops the holds that are due. Unlock with cump_graph_unlock. */
 int cump_release_lock(struct cump_wait *wait);
+
+/* Drops the holds that are due if the lock comes at once, and keeps the last error's explanation. */
+void cump_release_promptly(void);
 
 /* All of the above, now. */
 int cump_release_flush(struct cump_wait *wait);

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "ledger/datagram.h"
 #include "ledger/descriptor.h"
 #include "process.h"
 
@@ -12,8 +13,6 @@
 #define JOIN_PATIENCE (30 * CUMP_SECOND)
 
 enum standing { JOINED, FORKED, KEEPER_LOST, FORK_FAILED };
-
-cump_ref cump_self;
 
 static struct {
     pthread_mutex_t lock;    /* for joining, and from a request to its reply */
@@ -227,6 +226,7 @@ static int attach(int socket, const struct cump_join *join, struct cump_wait *wa
         return status;
     }
     pthread_mutex_lock(&line.no_fork);
+    cump_datagram_prepare();
     cump_descriptor_keep(&line.socket, socket);
     (void)snprintf(line.address, sizeof line.address, "%s", join->address);
     CUMP_STORE(cump_self, member);
@@ -293,6 +293,11 @@ int cump_member_enter(struct cump_wait *wait)
         return status;
     __atomic_compare_exchange_n(&line.standing, &standing, JOINED, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
     return CUMP_OK;
+}
+
+bool cump_member_has_lost_keeper(void)
+{
+    return CUMP_LOAD(line.standing) == KEEPER_LOST;
 }
 
 int cump_member_check_keeper(void)

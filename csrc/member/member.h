@@ -7,9 +7,6 @@
 #include "ledger/graph.h"
 #include "protocol.h"
 
-/* This process's member, or 0 until it has joined. */
-extern cump_ref cump_self;
-
 struct cump_join {
     const char *address;
     const char *keeper_program; /* NULL: join only a domain that is running */
@@ -27,6 +24,7 @@ int cump_member_enter(struct cump_wait *wait);
 
 /* Asks the socket whether the keeper still lives, which costs a system call. */
 int cump_member_check_keeper(void);
+bool cump_member_has_lost_keeper(void);
 
 /* Sends a request, and puts the reply in its place. `send_fd` is -1 and `reply_fd` NULL for none. */
 int cump_member_ask(struct cump_packet *packet, int send_fd, int *reply_fd, struct cump_wait *wait);

@@ -1,10 +1,8 @@
-#include "lease.h"
-
-#include "channel/queue.h"
+#include "await.h"
 
 #define BUSY_TICK (1 * CUMP_MS)
 #define THOROUGH_TICK (20 * CUMP_MS)
-#define IDLE_TICK (250 * CUMP_MS)
+#define LENDING_TICK (250 * CUMP_MS) /* nobody wakes a lender when its loan ends */
 #define SUSPECT_AFTER (50 * CUMP_MS) /* a flight this old has its GPU checked */
 
 /* A drain holds up this process's launches, so parked leases wait for one until they come to this. */
@@ -225,6 +223,15 @@ static int drop_due_holds(struct cump_wait *wait)
     return status;
 }
 
+void cump_release_promptly(void)
+{
+    struct cump_wait briefly = {.grace = CUMP_MS};
+    char detail[CUMP_DETAIL_BYTES];
+    cump_status_save(detail);
+    drop_due_holds(&briefly);
+    cump_status_explain("%s", detail);
+}
+
 int cump_release_flush(struct cump_wait *wait)
 {
     /* Twice: a dropped hold may end a loan. */
@@ -281,6 +288,26 @@ static bool has_work(void)
            CUMP_LOAD(release.counts[CUMP_LEASE_PARKED]);
 }
 
+/* Keeps this member's descriptors readable just when they should be, where no other process can. Returns how
+ * long that can be left alone. */
+static int64_t tend_wait_sets(int64_t *since, struct cump_wait *wait)
+{
+    const struct cump_member *self = CUMP_MEMBER_AT(cump_self);
+    bool has_lost_keeper = cump_member_has_lost_keeper();
+    bool is_needed =
+        CUMP_LOAD(self->untended_sets.first) || (has_lost_keeper && CUMP_LOAD(self->quiet_sets.first));
+    if (is_needed && cump_graph_lock(wait) == CUMP_OK) {
+        cump_rules[CUMP_WAIT_SET]->tend(has_lost_keeper);
+        cump_graph_unlock();
+    }
+    if (!CUMP_LOAD(self->untended_sets.first)) {
+        *since = 0;
+        return CUMP_LOAD(self->quiet_sets.first) ? LENDING_TICK : CUMP_FOREVER;
+    }
+    *since = *since ? *since : cump_now();
+    return cump_poll_interval(cump_now() - *since);
+}
+
 /* Does for an idle or blocked process what its next call would, and stays out of a busy one's way. */
 static void *run_janitor(void *unused)
 {
@@ -291,6 +318,7 @@ static void *run_janitor(void *unused)
     uint32_t calls_seen = 0;
     int64_t last_call = 0;
     int64_t next_thorough = 0;
+    int64_t tending_since = 0;
     for (;;) {
         uint32_t changes = CUMP_LOAD(self->condition.changes);
         int64_t now = cump_now();
@@ -321,10 +349,11 @@ static void *run_janitor(void *unused)
         int64_t tick = CUMP_MIN(BUSY_TICK + (now - last_call) / 8, THOROUGH_TICK);
         CUMP_EXCHANGE(release.janitor_is_idle, !is_busy);
         if (!is_busy && !is_tidying && !has_work())
-            tick = IDLE_TICK;
+            tick = CUMP_LOAD(release.counts[CUMP_LEASE_LENT]) ? LENDING_TICK : CUMP_IDLE_RECHECK;
         else
             CUMP_STORE(release.janitor_is_idle, false);
-        cump_condition_sleep(&self->condition, changes, tick);
+        int64_t untended_for = tend_wait_sets(&tending_since, &wait);
+        cump_condition_sleep(&self->condition, changes, CUMP_MIN(tick, untended_for));
     }
     return NULL;
 }

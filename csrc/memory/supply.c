@@ -171,10 +171,10 @@ int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_le
     return cump_lease_activate(lease, wait);
 }
 
-int cump_supply_foreign(int fd, uint64_t size, struct cump_lease **lease, struct cump_wait *wait)
+int cump_supply_foreign(int fd, uint64_t size, enum cump_size_class size_class, struct cump_lease **lease,
+                        struct cump_wait *wait)
 {
-    struct cump_packet packet = {.code = CUMP_ADD_SEGMENT,
-                                 .values = {size, CUMP_HOST_ARENA, CUMP_CLASS_FOREIGN}};
+    struct cump_packet packet = {.code = CUMP_ADD_SEGMENT, .values = {size, CUMP_HOST_ARENA, size_class}};
     cump_ref block = 0;
     cump_ref hold = 0;
     *lease = cump_lease_new();

@@ -13,8 +13,9 @@ int cump_supply_block(struct cump_memory *memory, uint64_t bytes, cump_ref owner
 int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_lease **lease,
                       struct cump_wait *wait);
 
-/* Makes a block of another library's shared file. It is not mapped here. */
-int cump_supply_foreign(int fd, uint64_t size, struct cump_lease **lease, struct cump_wait *wait);
+/* Makes a block of another library's shared file, or of any descriptor. It is not mapped here. */
+int cump_supply_foreign(int fd, uint64_t size, enum cump_size_class size_class, struct cump_lease **lease,
+                        struct cump_wait *wait);
 
 /* Returns every idle segment of the domain to the system. */
 int cump_supply_trim(struct cump_wait *wait);

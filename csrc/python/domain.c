@@ -74,6 +74,19 @@ static PyObject *new_flag(PyObject *module, PyObject *unused)
     return handle_or_raise(module, status, lease);
 }
 
+/* Has the keeper keep a copy of a descriptor, for as long as anything holds the handle. */
+static PyObject *keep_descriptor(PyObject *module, PyObject *argument)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_lease *lease = NULL;
+    int fd = PyObject_AsFileDescriptor(argument);
+    int status;
+    if (fd < 0)
+        return NULL;
+    CUMP_RUN(&call, status, cump_supply_foreign(fd, 1, CUMP_CLASS_DESCRIPTOR, &lease, &call.wait));
+    return handle_or_raise(module, status, lease);
+}
+
 /* redeem_handle(object, ticket) */
 static PyObject *redeem_handle(PyObject *module, PyObject *args)
 {
@@ -300,6 +313,7 @@ PyMethodDef cump_domain_functions[] = {
     {"join", join, METH_VARARGS, NULL},
     {"joined", joined, METH_NOARGS, NULL},
     {"new_queue", new_queue, METH_VARARGS, NULL},
+    {"keep_descriptor", keep_descriptor, METH_O, NULL},
     {"new_flag", new_flag, METH_NOARGS, NULL},
     {"redeem_handle", redeem_handle, METH_VARARGS, NULL},
     {"exists", exists, METH_O, NULL},

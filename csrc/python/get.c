@@ -1,9 +1,7 @@
-/* Handle.get(timeout, device, reports_deaths) -> the message
- * Handle.get(timeout, device, reports_deaths, max_items) -> a list of messages
- * Handle.get(timeout, device, reports_deaths, lane, desk) -> (tag, the message or None, an error or None)
+/* From a message to a Python object.
  *
- * The third form is a pool's: a message that cannot be had is consumed, and its failure goes with its tag.
- * One that was lost with its sender's GPU work gives None for both.
+ * handle[timeout, device, reports_deaths] -> the next message
+ * handle[timeout, device, reports_deaths, max_items, linger] -> a list of messages
  */
 #include "module.h"
 
@@ -11,7 +9,7 @@
 #include "ledger/allocator.h"
 #include "wire.h"
 
-enum { TIMEOUT, DEVICE, REPORTS_DEATHS, LANE, DESK, ARGUMENTS };
+enum { TIMEOUT, DEVICE, REPORTS_DEATHS, MAX_ITEMS, LINGER, ARGUMENTS };
 
 #define INLINE_PARTS 4
 
@@ -72,9 +70,12 @@ static int place(struct arrival *arrival, const struct cump_part *part, struct p
                                          : cump_lease_mark_shared(*lease, placed->start, part->bytes);
 }
 
-static bool is_away_from_home(const struct placed *placed)
+static bool must_move(const struct arrival *arrival, const struct placed *placed)
 {
-    return placed->part->kind != CUMP_PART_HANDLE && placed->lease->memory != placed->home;
+    if (placed->part->kind == CUMP_PART_HANDLE || placed->is_moved)
+        return false;
+    bool is_snapshot = !(placed->part->flags & (CUMP_PART_REFERENCE | CUMP_PART_COPIED_OUT));
+    return placed->lease->memory != placed->home || (arrival->receipt.has_other_readers && is_snapshot);
 }
 
 /* Copies every part that makes the same journey as part `first` into one new block. */
@@ -134,7 +135,7 @@ static int place_parts(struct arrival *arrival, struct cump_wait *wait)
     const struct cump_lease *noted = NULL;
     for (uint32_t i = 0; i < arrival->placed_count && status == CUMP_OK; i++) {
         struct placed *placed = &arrival->parts[i];
-        if (is_away_from_home(placed))
+        if (must_move(arrival, placed))
             status = move_group(arrival, i, wait);
         bool is_kept =
             placed->part->kind != CUMP_PART_HANDLE && !(placed->part->flags & CUMP_PART_COPIED_OUT);
@@ -167,7 +168,7 @@ static int receive(struct arrival *arrival, struct cump_wait *wait)
         if (status < 0 || receipt->slot_count == 0)
             return status;
         status = place_parts(arrival, wait);
-        if (status == CUMP_OK || receipt->is_final)
+        if (status == CUMP_OK || receipt->is_peek)
             return status;
 
         char detail[CUMP_DETAIL_BYTES];
@@ -282,32 +283,38 @@ static PyObject *build(struct cump_state *state, const struct arrival *arrival)
     return message;
 }
 
-/* Takes `message`, which is NULL if an exception is set. */
-static PyObject *with_tag(uint64_t tag, PyObject *message)
+static int aim(struct arrival *arrival, PyObject *device)
 {
-    if (message)
-        return Py_BuildValue("(KNO)", tag, message, Py_None);
-    if (!tag || !PyErr_ExceptionMatches(PyExc_Exception))
-        return NULL;
-    return Py_BuildValue("(KON)", tag, Py_None, cump_py_take_error());
+    arrival->parts = arrival->inline_parts;
+    arrival->receipt.slots = arrival->receipt.inline_slots;
+    arrival->receipt.will_move = device != Py_None;
+    if (device == Py_None)
+        return CUMP_OK;
+    long ordinal = PyLong_AsLong(device);
+    return PyErr_Occurred() ? CUMP_INTERRUPTED : cump_memory_of_ordinal((int)ordinal, &arrival->target);
 }
 
-static int read_arguments(struct cump_state *state, PyObject *const *args, Py_ssize_t count,
-                          struct arrival *arrival)
+static int open_and_place(struct arrival *arrival, struct cump_lease *lease, cump_opener *open,
+                          struct cump_wait *wait)
 {
-    struct cump_receipt *receipt = &arrival->receipt;
-    receipt->reports_deaths = args[REPORTS_DEATHS] == Py_True;
-    receipt->will_move = args[DEVICE] != Py_None;
-    receipt->is_final = count == ARGUMENTS;
-    if (receipt->is_final) {
-        receipt->lane = PyLong_AsUnsignedLongLong(args[LANE]);
-        if (PyErr_Occurred() || cump_py_desk(state, args[DESK], &receipt->desk) < 0)
-            return CUMP_INTERRUPTED;
-    }
-    if (!receipt->will_move)
-        return CUMP_OK;
-    long ordinal = PyLong_AsLong(args[DEVICE]);
-    return PyErr_Occurred() ? CUMP_INTERRUPTED : cump_memory_of_ordinal((int)ordinal, &arrival->target);
+    int status = open(lease, &arrival->receipt, wait);
+    return status < 0 || arrival->receipt.slot_count == 0 ? status : place_parts(arrival, wait);
+}
+
+PyObject *cump_py_open(PyObject *self, PyObject *device, cump_opener *open)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_lease *lease = cump_py_lease(state, self);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct arrival arrival = {0};
+    int status = lease ? aim(&arrival, device) : CUMP_INTERRUPTED;
+    if (status < 0)
+        return cump_raise(state, status, NULL);
+    CUMP_RUN(&call, status, open_and_place(&arrival, lease, open, &call.wait));
+    PyObject *object = status < 0 ? cump_raise(state, status == CUMP_GONE ? CUMP_DEVICE : status, NULL)
+                                  : build(state, &arrival);
+    close_arrival(&arrival);
+    return object;
 }
 
 /* Whether the exception that is set came from a signal's handler, rather than from the message. */
@@ -326,7 +333,7 @@ static bool is_interruption(struct cump_state *state)
 static void put_back(struct arrival *arrival)
 {
     struct cump_wait patiently = {.deadline = CUMP_FOREVER};
-    if (arrival->receipt.slot_count == 0)
+    if (arrival->receipt.slot_count == 0 || arrival->receipt.is_peek)
         return;
     Py_BEGIN_ALLOW_THREADS
     cump_receipt_put_back(&arrival->receipt, &patiently);
@@ -353,8 +360,7 @@ static PyObject *take(struct cump_state *state, struct arrival *arrival, struct 
     if (status < 0)
         return cump_raise(state, status, state->Empty);
     PyObject *message = build(state, arrival);
-    *is_interrupted =
-        !arrival->receipt.is_final && (message ? PyErr_CheckSignals() < 0 : is_interruption(state));
+    *is_interrupted = message ? PyErr_CheckSignals() < 0 : is_interruption(state);
     if (!*is_interrupted)
         return message;
     Py_XDECREF(message);
@@ -369,7 +375,7 @@ struct taken {
 };
 
 static PyObject *take_many(struct cump_py_handle *self, struct arrival like, struct cump_call *call,
-                           Py_ssize_t most)
+                           Py_ssize_t most, PyObject *linger)
 {
     struct cump_state *state = cump_state_of(self);
     struct taken *latest = NULL;
@@ -388,9 +394,10 @@ static PyObject *take_many(struct cump_py_handle *self, struct arrival like, str
         else
             is_interrupted = PyList_Append(messages, message) < 0;
         Py_XDECREF(message);
+        if (!latest && !PyErr_Occurred())
+            is_interrupted = cump_call_prepare(call, linger) < 0;
         latest = taken;
         like.receipt.reports_deaths = false;
-        call->wait.deadline = 0;
     }
     if (PyErr_Occurred() && messages && PyList_GET_SIZE(messages) > 0 && !is_interrupted) {
         if (PyErr_ExceptionMatches(state->Empty) || PyErr_ExceptionMatches(state->ShutDown))
@@ -416,21 +423,22 @@ PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count)
     struct cump_state *state = cump_state_of(self);
     struct cump_call call;
     struct arrival arrival = {.receipt.queue = handle->lease};
-    if (count < LANE || count > ARGUMENTS)
-        return PyErr_Format(PyExc_TypeError, "get takes %d to %d arguments", LANE, ARGUMENTS);
+    if (count != MAX_ITEMS && count != ARGUMENTS)
+        return PyErr_Format(PyExc_TypeError, "get takes %d or %d arguments", MAX_ITEMS, ARGUMENTS);
     if (handle->deferred)
         return cump_py_raise_again(CUMP_EXCHANGE(handle->deferred, NULL));
     if (cump_call_prepare(&call, args[TIMEOUT]) < 0)
         return NULL;
-    int status = read_arguments(state, args, count, &arrival);
+    arrival.receipt.reports_deaths = args[REPORTS_DEATHS] == Py_True;
+    int status = aim(&arrival, args[DEVICE]);
     if (status < 0)
         return cump_raise(state, status, NULL);
-    if (count == DESK) {
-        Py_ssize_t most = PyLong_AsSsize_t(args[LANE]);
-        return PyErr_Occurred() ? NULL : take_many(handle, arrival, &call, most);
+    if (count == ARGUMENTS) {
+        Py_ssize_t most = PyLong_AsSsize_t(args[MAX_ITEMS]);
+        return PyErr_Occurred() ? NULL : take_many(handle, arrival, &call, most, args[LINGER]);
     }
     bool is_interrupted = false;
     PyObject *message = take(state, &arrival, &call, &is_interrupted);
     close_arrival(&arrival);
-    return arrival.receipt.is_final ? with_tag(arrival.receipt.tag, message) : message;
+    return message;
 }

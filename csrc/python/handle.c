@@ -1,17 +1,37 @@
 #include "module.h"
 
-#include <structmember.h>
-
 #include "channel/handle.h"
+#include "ledger/allocator.h"
 
 static struct cump_lease *lease_of(PyObject *self)
 {
     return ((struct cump_py_handle *)self)->lease;
 }
 
+static PyTypeObject *type_for(const struct cump_state *state, enum cump_kind kind)
+{
+    PyTypeObject *types[CUMP_KINDS] = {[CUMP_POOL] = state->pool_type,
+                                       [CUMP_MAILBOX] = state->mailbox_type,
+                                       [CUMP_WORKER] = state->worker_type,
+                                       [CUMP_TASK] = state->task_type};
+    return types[kind] ? types[kind] : state->handle_type;
+}
+
+struct cump_lease *cump_py_lease(struct cump_state *state, PyObject *handle)
+{
+    if (!cump_py_is_handle(state, Py_TYPE(handle)))
+        PyErr_Format(PyExc_TypeError, "%R is not one of cump's handles", handle);
+    else if (lease_of(handle)->state == CUMP_LEASE_VOID)
+        PyErr_SetString(state->DomainError, "this handle was left behind by a fork");
+    else
+        return lease_of(handle);
+    return NULL;
+}
+
 PyObject *cump_py_handle_new(struct cump_state *state, struct cump_lease *lease)
 {
-    struct cump_py_handle *self = (struct cump_py_handle *)PyType_GenericAlloc(state->handle_type, 0);
+    PyTypeObject *type = type_for(state, cump_ref_kind(cump_lease_ref(lease)));
+    struct cump_py_handle *self = (struct cump_py_handle *)PyType_GenericAlloc(type, 0);
     if (self)
         self->lease = lease;
     else
@@ -51,15 +71,6 @@ PyObject *cump_py_issue_ticket(PyObject *self, PyObject *stand_in)
     return status < 0 ? cump_raise(cump_state_of(self), status, NULL) : PyLong_FromUnsignedLongLong(ticket);
 }
 
-int cump_py_desk(struct cump_state *state, PyObject *object, struct cump_lease **desk)
-{
-    *desk = Py_IS_TYPE(object, state->handle_type) ? lease_of(object) : NULL;
-    if (object == Py_None || (*desk && cump_ref_kind((cump_ref)(*desk)->object) == CUMP_FLAG))
-        return 0;
-    PyErr_SetString(PyExc_TypeError, "a desk is a flag's handle");
-    return -1;
-}
-
 static PyObject *command(PyObject *self, PyObject *argument)
 {
     struct cump_call call = CUMP_CALL_FOREVER;
@@ -80,16 +91,14 @@ static PyObject *read_state(PyObject *self, PyObject *unused)
     CUMP_RUN(&call, status, cump_handle_read(lease_of(self), &state, &call.wait));
     if (status < 0)
         return cump_raise(cump_state_of(self), status, NULL);
-    if (cump_ref_kind((cump_ref)lease_of(self)->object) == CUMP_FLAG)
-        return Py_BuildValue("(KLi)", state.value, state.since, 0);
-    return Py_BuildValue("(KKi)", state.size, state.dropped, state.is_full);
+    return Py_BuildValue("(KKii)", state.size, state.dropped, state.is_full, state.is_shut_down);
 }
 
-static PyObject *false_if_timed_out(PyObject *self, int status)
+PyObject *cump_py_false_if_timed_out(struct cump_state *state, int status)
 {
     if ((status < 0 && status != CUMP_TIMED_OUT) || PyErr_Occurred())
-        return cump_raise(cump_state_of(self), status, NULL);
-    return PyBool_FromLong(status == CUMP_OK);
+        return cump_raise(state, status, NULL);
+    return PyBool_FromLong(status >= 0);
 }
 
 static PyObject *wait_until_done(PyObject *self, PyObject *timeout)
@@ -99,46 +108,7 @@ static PyObject *wait_until_done(PyObject *self, PyObject *timeout)
     if (cump_call_prepare(&call, timeout) < 0)
         return NULL;
     CUMP_RUN(&call, status, cump_handle_await(lease_of(self), &call.wait));
-    return false_if_timed_out(self, status);
-}
-
-/* True once a get would not block, whether it would return or raise. */
-static PyObject *await_message(PyObject *self, PyObject *args)
-{
-    struct cump_call call;
-    PyObject *timeout = NULL;
-    int reports_deaths = 0;
-    int status;
-    if (!PyArg_ParseTuple(args, "Op", &timeout, &reports_deaths) || cump_call_prepare(&call, timeout) < 0)
-        return NULL;
-    struct cump_receipt receipt = {
-        .queue = lease_of(self), .is_peek = true, .reports_deaths = reports_deaths};
-    CUMP_RUN(&call, status, cump_receive(&receipt, &call.wait));
-    return false_if_timed_out(self,
-                              status == CUMP_SHUT_DOWN || status == CUMP_PRODUCER_DIED ? CUMP_OK : status);
-}
-
-static PyObject *await_room(PyObject *self, PyObject *args)
-{
-    struct cump_call call;
-    PyObject *timeout = NULL;
-    unsigned long long bytes = 0;
-    int status;
-    if (!PyArg_ParseTuple(args, "OK", &timeout, &bytes) || cump_call_prepare(&call, timeout) < 0)
-        return NULL;
-    CUMP_RUN(&call, status, cump_send_await_room(lease_of(self), bytes, &call.wait));
-    return false_if_timed_out(self, status);
-}
-
-static PyObject *withdraw(PyObject *self, PyObject *argument)
-{
-    struct cump_call call = CUMP_CALL_FOREVER;
-    uint64_t tag = PyLong_AsUnsignedLongLong(argument);
-    int status;
-    if (PyErr_Occurred())
-        return NULL;
-    CUMP_RUN(&call, status, cump_handle_withdraw(lease_of(self), tag, &call.wait));
-    return status == CUMP_GONE ? Py_NewRef(Py_False) : false_if_timed_out(self, status);
+    return cump_py_false_if_timed_out(cump_state_of(self), status);
 }
 
 static PyObject *subscribe(PyObject *self, PyObject *unused)
@@ -152,6 +122,22 @@ static PyObject *subscribe(PyObject *self, PyObject *unused)
     return status < 0 ? cump_raise(state, status, NULL) : cump_py_handle_new(state, lease);
 }
 
+/* For a handle from keep_descriptor: a new descriptor of the same open file. */
+static PyObject *fetch_descriptor(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    cump_ref block = cump_lease_ref(lease_of(self));
+    int fd = -1;
+    int status;
+    if (cump_ref_kind(block) != CUMP_BLOCK)
+        return PyErr_Format(PyExc_TypeError, "this handle keeps no descriptor");
+    struct cump_packet packet = {.code = CUMP_GET_SEGMENT,
+                                 .values = {cump_segment_id(CUMP_BLOCK_AT(block)->segment)}};
+    CUMP_RUN(&call, status, cump_member_ask(&packet, -1, &fd, &call.wait));
+    return status < 0 ? cump_raise(cump_state_of(self), status, NULL) : PyLong_FromLong(fd);
+}
+
 static PyObject *get_summary(PyObject *self, void *closure)
 {
     (void)closure;
@@ -159,9 +145,9 @@ static PyObject *get_summary(PyObject *self, void *closure)
     return PyUnicode_FromString(cump_ref_kind(ref) == CUMP_QUEUE ? CUMP_QUEUE_AT(ref)->options.summary : "");
 }
 
-/* handle[arguments] gets, and handle[arguments] = message puts. After a call, the interpreter runs pending
- * signal handlers before it hands the result on, and one that raised would lose the message. After a
- * subscript it does not. */
+/* handle[arguments] gets, and handle[timeout, share, device, pickler] = message puts. After a call, the
+ * interpreter runs pending signal handlers before it hands the result on, and one that raised would lose the
+ * message. After a subscript it does not. */
 static PyObject *subscript(PyObject *self, PyObject *key)
 {
     if (!PyTuple_CheckExact(key))
@@ -171,23 +157,26 @@ static PyObject *subscript(PyObject *self, PyObject *key)
 
 static int assign(PyObject *self, PyObject *key, PyObject *message)
 {
-    PyObject *args[] = {message, NULL, NULL, NULL, NULL};
-    if (!message || !PyArg_UnpackTuple(key, "put", 4, 4, &args[1], &args[2], &args[3], &args[4]))
+    struct cump_outgoing address = {.queue = lease_of(self)};
+    struct cump_py_packing packing;
+    struct cump_call call;
+    PyObject *timeout = NULL;
+    if (!message) {
+        PyErr_SetString(PyExc_TypeError, "a handle has nothing to delete");
         return -1;
-    PyObject *result = cump_py_put(self, args, 5);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
+    }
+    if (!PyArg_UnpackTuple(key, "put", 4, 4, &timeout, &packing.share, &packing.device, &packing.pickler) ||
+        cump_call_prepare(&call, timeout) < 0)
+        return -1;
+    return cump_py_send(cump_state_of(self), message, packing, &address, &call);
 }
 
 static PyMethodDef methods[] = {
-    {"put", CUMP_FAST(cump_py_put), NULL},
-    {"get", CUMP_FAST(cump_py_get), NULL},
+    {"pack", cump_py_pack, METH_VARARGS, NULL},
     {"command", command, METH_O, NULL},
     {"read", read_state, METH_NOARGS, NULL},
     {"wait", wait_until_done, METH_O, NULL},
-    {"await_message", await_message, METH_VARARGS, NULL},
-    {"await_room", await_room, METH_VARARGS, NULL},
-    {"withdraw", withdraw, METH_O, NULL},
+    {"fetch_descriptor", fetch_descriptor, METH_NOARGS, NULL},
     {"subscribe", subscribe, METH_NOARGS, NULL},
     {"issue_ticket", cump_py_issue_ticket, METH_O, NULL},
     {0},
@@ -196,7 +185,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef properties[] = {
     {.name = "id", .get = cump_py_lease_id}, {.name = "summary", .get = get_summary}, {0}};
 
-static PyMemberDef members[] = {
+PyMemberDef cump_handle_members[] = {
     {"__weaklistoffset__", T_PYSSIZET, offsetof(struct cump_py_handle, weak_references), READONLY, NULL},
     {0},
 };
@@ -207,7 +196,7 @@ static PyType_Slot slots[] = {
     {Py_mp_ass_subscript, assign},
     {Py_tp_methods, methods},
     {Py_tp_getset, properties},
-    {Py_tp_members, members},
+    {Py_tp_members, cump_handle_members},
     {0},
 };
 

@@ -2,6 +2,7 @@
 #include "module.h"
 
 #include "channel/handle.h"
+#include "pool/supervisor.h"
 #include "storage.h"
 #include "wire.h"
 
@@ -17,7 +18,6 @@ static const struct {
 } constants[] = {
     {"DROP_OLDEST", CUMP_QUEUE_DROP_OLDEST},
     {"BROADCAST", CUMP_QUEUE_BROADCAST},
-    {"TOMBSTONES", CUMP_QUEUE_TOMBSTONES},
     {"SHUT_DOWN", CUMP_DO_SHUT_DOWN},
     {"TASK_DONE", CUMP_DO_TASK_DONE},
     {"PRESUME_PRODUCER", CUMP_DO_PRESUME_PRODUCER},
@@ -26,6 +26,36 @@ static const struct {
     {"UNSUBSCRIBE", CUMP_DO_UNSUBSCRIBE},
     {"SET", CUMP_DO_SET},
     {"CLEAR", CUMP_DO_CLEAR},
+    {"BECOME_READER", CUMP_DO_BECOME_READER},
+    {"CLOSE", CUMP_DO_CLOSE},
+    {"END", CUMP_DO_END},
+    {"STOP_FEEDING", CUMP_DO_STOP_FEEDING},
+    {"REPLACE", CUMP_DO_REPLACE},
+    {"BECOME_READY", CUMP_DO_BECOME_READY},
+    {"CANCEL", CUMP_DO_CANCEL},
+    {"CALL_OFF", CUMP_DO_CALL_OFF},
+    {"STOP_CLOCK", CUMP_DO_STOP_CLOCK},
+    {"RESET_CLOCK", CUMP_DO_RESET_CLOCK},
+    {"ONCE", CUMP_WATCH_ONCE},
+    {"DEATHS", CUMP_WATCH_DEATHS},
+    {"NEWS", CUMP_WATCH_NEWS},
+    {"FOR_WORKER", CUMP_FOR_WORKER},
+    {"FOR_CALLER", CUMP_FOR_CALLER},
+    {"FOR_FEEDER", CUMP_FOR_FEEDER},
+    {"ALL_READY", CUMP_ALL_READY},
+    {"FUTURES_FINISHED", CUMP_FUTURES_FINISHED},
+    {"SUCCESSION_OVER", CUMP_SUCCESSION_OVER},
+    {"POOL_OVER", CUMP_POOL_OVER},
+    {"FUTURE", CUMP_TASK_FUTURE},
+    {"RUNNING", CUMP_TASK_RUNNING},
+    {"RETURNED", CUMP_TASK_RETURNED},
+    {"RAISED", CUMP_TASK_RAISED},
+    {"CANCELLED", CUMP_TASK_CANCELLED},
+    {"DIED", CUMP_TASK_DIED},
+    {"TIMED_OUT", CUMP_TASK_TIMED_OUT},
+    {"ENDED", CUMP_TASK_ENDED},
+    {"HOPELESS", CUMP_HOPELESS},
+    {"REJECTED", CUMP_REJECTED},
     {"HOST", CUMP_HOST},
     {"STAGED", CUMP_STAGED},
 };
@@ -75,13 +105,27 @@ static int set_up_process(void)
 static int exec_module(PyObject *module)
 {
     struct cump_state *state = PyModule_GetState(module);
-    PyMethodDef *tables[] = {cump_domain_functions, cump_span_functions, cump_stream_functions,
-                             cump_launch_functions, cump_storage_functions};
-    if (add_type(module, &cump_handle_spec, &state->handle_type) < 0 ||
-        add_type(module, &cump_span_spec, &state->span_type) < 0 ||
-        add_type(module, &cump_guard_spec, &state->guard_type) < 0 ||
-        add_type(module, &cump_packer_spec, &state->packer_type) < 0)
-        return -1;
+    PyMethodDef *tables[] = {cump_domain_functions, cump_span_functions,    cump_stream_functions,
+                             cump_launch_functions, cump_storage_functions, cump_pool_functions};
+    const struct {
+        PyType_Spec *spec;
+        PyTypeObject **type;
+    } types[] = {
+        {&cump_handle_spec, &state->handle_type},
+        {&cump_span_spec, &state->span_type},
+        {&cump_guard_spec, &state->guard_type},
+        {&cump_packer_spec, &state->packer_type},
+        {&cump_parcel_spec, &state->parcel_type},
+        {&cump_wait_set_spec, &state->wait_set_type},
+        {&cump_pool_spec, &state->pool_type},
+        {&cump_mailbox_spec, &state->mailbox_type},
+        {&cump_worker_spec, &state->worker_type},
+        {&cump_task_spec, &state->task_type},
+        {&cump_supervisor_spec, &state->supervisor_type},
+    };
+    for (size_t i = 0; i < COUNT(types); i++)
+        if (add_type(module, types[i].spec, types[i].type) < 0)
+            return -1;
     for (size_t i = 0; i < COUNT(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return -1;

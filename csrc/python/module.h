@@ -4,6 +4,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <structmember.h>
 
 #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL cump_numpy_api
@@ -49,7 +50,8 @@
 struct cump_state {
     CUMP_HOOKS(CUMP_OBJECT_FIELD)
     CUMP_NAMES(CUMP_OBJECT_FIELD)
-    PyTypeObject *handle_type, *span_type, *packer_type, *guard_type;
+    PyTypeObject *handle_type, *span_type, *packer_type, *guard_type, *parcel_type, *wait_set_type;
+    PyTypeObject *pool_type, *mailbox_type, *worker_type, *task_type, *supervisor_type;
     bool has_sweeper, has_torch_cuda;
     bool is_finishing; /* the process is exiting, so each put completes before it returns */
 };
@@ -102,7 +104,7 @@ int cump_py_to_address(PyObject *object, void *address);
 /* To be called before a keepalive is given to the core, so that it comes back while the process idles. */
 int cump_need_sweeper(struct cump_state *state);
 
-/* handle.c: a queue or a flag. */
+/* handle.c: a queue or a flag, and what the handles of every kind share. */
 struct cump_py_handle {
     PyObject_HEAD
     struct cump_lease *lease;
@@ -114,7 +116,23 @@ PyObject *cump_py_handle_new(struct cump_state *state, struct cump_lease *lease)
 void cump_py_handle_dealloc(PyObject *self);
 PyObject *cump_py_lease_id(PyObject *self, void *closure);
 PyObject *cump_py_issue_ticket(PyObject *self, PyObject *stand_in);
-int cump_py_desk(struct cump_state *state, PyObject *object, struct cump_lease **desk);
+extern PyMemberDef cump_handle_members[];
+
+static inline bool cump_py_is_handle(const struct cump_state *state, const PyTypeObject *type)
+{
+    return type->tp_dealloc == cump_py_handle_dealloc && type != state->span_type;
+}
+
+/* A handle's lease. NULL, with an exception, if it is none or did not survive a fork. */
+struct cump_lease *cump_py_lease(struct cump_state *state, PyObject *handle);
+
+/* False for CUMP_TIMED_OUT, and True for no error. */
+PyObject *cump_py_false_if_timed_out(struct cump_state *state, int status);
+
+/* wait_set.c, pool.c and supervisor.c */
+extern PyType_Spec cump_wait_set_spec, cump_pool_spec, cump_mailbox_spec, cump_worker_spec, cump_task_spec,
+    cump_supervisor_spec;
+extern PyMethodDef cump_pool_functions[];
 
 /* span.c: a run of bytes. In a message, one with a lease goes by reference and one without is copied. */
 struct cump_py_span {
@@ -136,11 +154,27 @@ extern PyMethodDef cump_span_functions[];
 struct cump_py_span *cump_py_span_new(struct cump_state *state, struct cump_lease *lease, char *start,
                                       uint64_t bytes);
 
-/* packer.c, put.c and get.c */
-extern PyType_Spec cump_packer_spec;
+/* packer.c, put.c and parcel.c */
+extern PyType_Spec cump_packer_spec, cump_parcel_spec;
 PyObject *cump_py_write_piece(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count);
+
+/* How a message is to be packed. Each may be None. */
+struct cump_py_packing {
+    PyObject *share, *device, *pickler;
+};
+
+/* Packs an object and sends it to `address`. Returns 0, or -1 with an exception. */
+int cump_py_send(struct cump_state *state, PyObject *object, struct cump_py_packing packing,
+                 const struct cump_outgoing *address, struct cump_call *call);
+PyObject *cump_py_pack(PyObject *self, PyObject *args);
+struct cump_lease *cump_py_parcel_place(PyObject *parcel);
+
+/* get.c */
 PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count);
+
+/* Builds the object of a message that is in no queue, or None if `open` finds no message. */
+typedef int cump_opener(struct cump_lease *lease, struct cump_receipt *receipt, struct cump_wait *wait);
+PyObject *cump_py_open(PyObject *self, PyObject *device, cump_opener *open);
 
 /* streams.c */
 void cump_py_current_streams(int ordinal, struct cump_current_streams *streams);

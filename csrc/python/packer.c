@@ -437,7 +437,7 @@ static int is_candidate(struct cump_state *state, PyObject *object)
     if (!PyArray_API && strcmp(type->tp_name, "numpy.ndarray") == 0 && cump_py_need_numpy() < 0)
         return -1;
     return (PyObject *)type == state->Tensor || is_array(object) || type == state->span_type ||
-           type == state->handle_type;
+           cump_py_is_handle(state, type);
 }
 
 int cump_packer_offer(struct cump_packer *packer, PyObject *object)
@@ -450,7 +450,7 @@ int cump_packer_offer(struct cump_packer *packer, PyObject *object)
         return packer->is_drop_in ? 0 : offer_array(packer, (PyArrayObject *)object);
     if (Py_IS_TYPE(object, state->span_type))
         return offer_span(packer, (struct cump_py_span *)object);
-    if (!Py_IS_TYPE(object, state->handle_type))
+    if (!cump_py_is_handle(state, Py_TYPE(object)))
         return offer_tensor(packer, object);
     struct source source = {.kind = CUMP_PART_HANDLE, .memory = &cump_host_memory, .owner = object};
     return add_reference(packer, &source, ((struct cump_py_handle *)object)->lease, 0);
@@ -518,6 +518,7 @@ static void dealloc(PyObject *self)
     Py_XDECREF(packer->on_host);
     PyMem_Free(packer->watched.data);
     Py_XDECREF(packer->visited);
+    Py_XDECREF(packer->pieces);
     PyMem_Free(packer->parts.data);
     PyMem_Free(packer->copies.data);
     PyMem_Free(packer->attachments.data);

@@ -31,6 +31,7 @@ struct cump_packer {
     PyObject *on_host; /* dict, by address: the host tensors that stay there whatever device is asked for */
     PyObject *on_sent; /* list of callables, made on demand */
     PyObject *visited; /* list: the objects in `numbers`, whose addresses must not be reused */
+    PyObject *pieces;  /* list: the pickle, if the message needs one */
 
     struct cump_head head;
     struct cump_vector parts, copies, attachments;
@@ -44,5 +45,23 @@ struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *
 
 /* 1 if it has made `object` the next part, 0 if that is for Python to reduce, -1 on an error. */
 int cump_packer_offer(struct cump_packer *packer, PyObject *object);
+
+/* put.c: the steps of sending. Each returns a status, in which CUMP_INTERRUPTED stands for any exception that
+ * is set already. */
+
+/* Packs an object, and completes `outgoing`, which has its address. */
+int cump_packer_pack(struct cump_packer *packer, PyObject *object, struct cump_py_packing packing,
+                     struct cump_outgoing *outgoing);
+
+/* Reserves and fills the message, and publishes it. Each may be asked for alone. */
+enum { CUMP_FILL = 1, CUMP_PUBLISH = 2 };
+int cump_packer_send(struct cump_packer *packer, struct cump_outgoing *outgoing, int steps);
+
+/* A GPU that turns out not to export memory is marked so, and the message is packed again for the host. So is
+ * one whose source has moved. */
+static inline bool cump_asks_for_repacking(int status)
+{
+    return status == CUMP_UNSUPPORTED || status == CUMP_SOURCE_MOVED;
+}
 
 #endif

@@ -1,10 +1,8 @@
-/* Handle.put(obj, timeout, share, device, pickler=None, lane=0, tag=0, desk=None) */
+/* From a Python object to a published message. */
 #include "packer.h"
 #include "storage.h"
 
 #define LONG_COPY (1U << 20) /* bytes */
-
-enum { OBJECT, TIMEOUT, SHARE, DEVICE, PICKLER, LANE, TAG, DESK, ARGUMENTS };
 
 static int add_head_copy(struct cump_packer *packer, const void *from, uint64_t bytes, uint64_t *offset)
 {
@@ -91,49 +89,43 @@ static int fill(struct cump_packer *packer, struct cump_outgoing *outgoing)
 }
 
 /* `keepalive` is cleared if the core has taken it. */
-static int deliver(struct cump_packer *packer, struct cump_outgoing *outgoing, PyObject **keepalive,
-                   bool must_finish)
+static int reserve_and_fill(struct cump_packer *packer, struct cump_outgoing *outgoing, PyObject **keepalive)
 {
-    struct cump_wait *wait = &packer->call->wait;
-    int status = cump_send_reserve(outgoing, wait);
+    int status = cump_send_reserve(outgoing, &packer->call->wait);
     if (status < 0)
         return status;
     outgoing->flight->keepalive = *keepalive;
     *keepalive = NULL;
     status = fill(packer, outgoing);
-    if (status < 0) {
+    if (status < 0)
         cump_send_abandon(outgoing);
+    return status;
+}
+
+static int take_steps(struct cump_packer *packer, struct cump_outgoing *outgoing, int steps,
+                      PyObject **keepalive, bool must_finish)
+{
+    struct cump_wait *wait = &packer->call->wait;
+    int status = steps & CUMP_FILL ? reserve_and_fill(packer, outgoing, keepalive) : CUMP_OK;
+    if (status < 0 || !(steps & CUMP_PUBLISH))
         return status;
-    }
     status = cump_send_publish(outgoing, wait);
     if (status == CUMP_OK && must_finish && cump_release_await_flights(wait) == CUMP_OK)
         cump_loans_save(wait);
     return status;
 }
 
-static int send_packed(struct cump_packer *packer, struct cump_outgoing outgoing)
+int cump_packer_send(struct cump_packer *packer, struct cump_outgoing *outgoing, int steps)
 {
-    struct cump_state *state = cump_state_of(packer);
-    if (packer->has_gpu_source && cump_need_sweeper(state) < 0)
-        return CUMP_INTERRUPTED;
-    outgoing.payload = packer->payload;
-    outgoing.payload_count = packer->head.payload_count;
-    outgoing.attachments = (struct cump_lease **)packer->attachments.data;
-    outgoing.attachment_count = (uint32_t)(packer->attachments.used / sizeof(struct cump_lease *));
-    outgoing.bytes = packer->bytes;
-    outgoing.gpus = packer->gpus;
-    outgoing.may_use_team = packer->has_torch_source;
-    outgoing.has_loan = packer->has_loan;
-
     /* A source on a GPU is read later, so it is kept from its allocator until then. */
     PyObject *keepalive = packer->has_gpu_source ? Py_NewRef(packer->keep) : NULL;
-    bool must_finish = state->is_finishing && keepalive;
+    bool must_finish = cump_state_of(packer)->is_finishing && keepalive;
     int status;
-    CUMP_RUN(packer->call, status, deliver(packer, &outgoing, &keepalive, must_finish));
+    CUMP_RUN(packer->call, status, take_steps(packer, outgoing, steps, &keepalive, must_finish));
     Py_XDECREF(keepalive);
 
-    for (Py_ssize_t i = 0; status == CUMP_OK && packer->on_sent && i < PyList_GET_SIZE(packer->on_sent);
-         i++) {
+    bool has_callbacks = status == CUMP_OK && steps & CUMP_PUBLISH && packer->on_sent;
+    for (Py_ssize_t i = 0; has_callbacks && i < PyList_GET_SIZE(packer->on_sent); i++) {
         PyObject *result = PyErr_Occurred() ? NULL : PyObject_CallNoArgs(PyList_GET_ITEM(packer->on_sent, i));
         Py_XDECREF(result);
     }
@@ -151,78 +143,56 @@ static int aim(struct cump_packer *packer, PyObject *device)
     return packer->is_staging ? CUMP_OK : cump_memory_of_ordinal((int)ordinal, &packer->target);
 }
 
-/* Returns a status; CUMP_INTERRUPTED stands for any exception that is set already. */
-static int pack_and_send(struct cump_packer *packer, PyObject *const *args, PyObject *pickler,
-                         const struct cump_outgoing *address)
+int cump_packer_pack(struct cump_packer *packer, PyObject *object, struct cump_py_packing packing,
+                     struct cump_outgoing *outgoing)
 {
-    int status = aim(packer, args[DEVICE]);
+    struct cump_state *state = cump_state_of(packer);
+    if (packing.share != Py_None && !PyBool_Check(packing.share)) {
+        PyErr_Format(PyExc_TypeError, "share must be True, False or None, not %R", packing.share);
+        return CUMP_INTERRUPTED;
+    }
+    int status = aim(packer, packing.device);
     if (status < 0)
         return status;
-    packer->is_drop_in = pickler != Py_None; /* until it has said that it needs none */
-    int is_bare = cump_packer_offer(packer, args[OBJECT]);
-    PyObject *pieces = NULL;
-    if (is_bare == 0) {
-        PyObject *arguments[] = {args[OBJECT], (PyObject *)packer, pickler};
-        pieces = PyObject_Vectorcall(cump_state_of(packer)->encode, arguments, 3, NULL);
-        if (pieces && !PyList_CheckExact(pieces))
+    packer->is_drop_in = packing.pickler != Py_None; /* until it has said that it needs none */
+    if (cump_packer_offer(packer, object) == 0) {
+        PyObject *arguments[] = {object, (PyObject *)packer, packing.pickler};
+        packer->pieces = PyObject_Vectorcall(state->encode, arguments, 3, NULL);
+        if (packer->pieces && !PyList_CheckExact(packer->pieces))
             PyErr_SetString(PyExc_TypeError, "encode must return a list");
     }
-    status = PyErr_Occurred() || lay_out_head(packer, pieces) < 0 ? CUMP_INTERRUPTED
-                                                                  : send_packed(packer, *address);
-    Py_XDECREF(pieces);
-    return status;
+    if (PyErr_Occurred() || lay_out_head(packer, packer->pieces) < 0 ||
+        (packer->has_gpu_source && cump_need_sweeper(state) < 0))
+        return CUMP_INTERRUPTED;
+    outgoing->payload = packer->payload;
+    outgoing->payload_count = packer->head.payload_count;
+    outgoing->attachments = (struct cump_lease **)packer->attachments.data;
+    outgoing->attachment_count = (uint32_t)(packer->attachments.used / sizeof(struct cump_lease *));
+    outgoing->bytes = packer->bytes;
+    outgoing->gpus = packer->gpus;
+    outgoing->may_use_team = packer->has_torch_source;
+    outgoing->has_loan = packer->has_loan;
+    return CUMP_OK;
 }
 
-/* Tells whoever waits for room how much the message needs. */
-static void raise_full(struct cump_state *state, uint64_t bytes)
+int cump_py_send(struct cump_state *state, PyObject *object, struct cump_py_packing packing,
+                 const struct cump_outgoing *address, struct cump_call *call)
 {
-    const char *detail = cump_status_detail();
-    PyObject *error =
-        *detail ? PyObject_CallFunction(state->Full, "s", detail) : PyObject_CallNoArgs(state->Full);
-    PyObject *size = error ? PyLong_FromUnsignedLongLong(bytes) : NULL;
-    if (size && PyObject_SetAttrString(error, "_nbytes", size) == 0)
-        PyErr_SetObject(state->Full, error);
-    Py_XDECREF(size);
-    Py_XDECREF(error);
-}
-
-static bool asks_for_repacking(int status)
-{
-    return status == CUMP_UNSUPPORTED || status == CUMP_SOURCE_MOVED;
-}
-
-PyObject *cump_py_put(PyObject *self, PyObject *const *args, Py_ssize_t count)
-{
-    struct cump_state *state = cump_state_of(self);
-    struct cump_outgoing address = {.queue = ((struct cump_py_handle *)self)->lease};
-    struct cump_call call;
-    if (count != PICKLER && count != LANE && count != ARGUMENTS)
-        return PyErr_Format(PyExc_TypeError, "put takes %d or %d arguments", PICKLER, ARGUMENTS);
-    if (args[SHARE] != Py_None && !PyBool_Check(args[SHARE]))
-        return PyErr_Format(PyExc_TypeError, "share must be True, False or None, not %R", args[SHARE]);
-    if (count == ARGUMENTS) {
-        address.lane = PyLong_AsUnsignedLongLong(args[LANE]);
-        address.tag = PyLong_AsUnsignedLongLong(args[TAG]);
-        if (PyErr_Occurred() || cump_py_desk(state, args[DESK], &address.desk) < 0)
-            return NULL;
-    }
-    if (cump_call_prepare(&call, args[TIMEOUT]) < 0)
-        return NULL;
-
-    /* A GPU that turns out not to export memory is marked so, and the message is packed for the host. One
-     * whose source has moved is packed again too. */
     int status = CUMP_UNSUPPORTED;
-    for (uint32_t attempt = 0; attempt < CUMP_MAX_PAYLOADS && asks_for_repacking(status); attempt++) {
-        struct cump_packer *packer = cump_packer_new(state, &call, args[SHARE]);
+    for (uint32_t attempt = 0; attempt < CUMP_MAX_PAYLOADS && cump_asks_for_repacking(status); attempt++) {
+        struct cump_outgoing outgoing = *address;
+        struct cump_packer *packer = cump_packer_new(state, call, packing.share);
         if (!packer)
-            return NULL;
-        status = pack_and_send(packer, args, count > PICKLER ? args[PICKLER] : Py_None, &address);
-        if (status == CUMP_TIMED_OUT && !PyErr_Occurred())
-            raise_full(state, packer->bytes);
-        else if (status < 0 && !asks_for_repacking(status))
-            cump_raise(state, status, NULL);
+            return -1;
+        status = cump_packer_pack(packer, object, packing, &outgoing);
+        if (status == CUMP_OK)
+            status = cump_packer_send(packer, &outgoing, CUMP_FILL | CUMP_PUBLISH);
+        if (status < 0 && !cump_asks_for_repacking(status))
+            cump_raise(state, status, state->Full);
         packer->call = NULL;
         Py_DECREF(packer);
     }
-    return cump_none_or_raise(state, status);
+    if (status < 0)
+        cump_raise(state, status, NULL);
+    return status < 0 ? -1 : 0;
 }

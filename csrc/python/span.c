@@ -251,7 +251,7 @@ static PyObject *adopt(PyObject *module, PyObject *args)
     int status;
     if (!PyArg_ParseTuple(args, "iK", &fd, &bytes))
         return NULL;
-    CUMP_RUN(&call, status, cump_supply_foreign(fd, bytes, &lease, &call.wait));
+    CUMP_RUN(&call, status, cump_supply_foreign(fd, bytes, CUMP_CLASS_FOREIGN, &lease, &call.wait));
     return wrap(module, status, lease, &cump_host_memory, NULL, bytes);
 }
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import pickle
 import sys
 import weakref
@@ -180,7 +181,30 @@ class ToParent(_CodePickler):
         return super()._reduce_class(cls)
 
 
-class TaskPickler(MessagePickling, ToWorker):
+class _KeptDescriptor:
+    """Stands in for multiprocessing's DupFd, which can be taken once, and only while its sender lives."""
+
+    def __init__(self, handle: _core.Handle) -> None:
+        self._handle = handle
+
+    def detach(self) -> int:
+        return self._handle.fetch_descriptor()
+
+
+class _TaskPickling(MessagePickling):
+    """A call may be opened again for a retry, and a reply long after its worker has gone."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is not getattr(sys.modules.get("multiprocessing.resource_sharer"), "DupFd", None):
+            return super().reducer_override(obj)
+        descriptor = obj.detach()
+        try:
+            return _KeptDescriptor, (_core.keep_descriptor(descriptor),)
+        finally:
+            os.close(descriptor)
+
+
+class TaskPickler(_TaskPickling, ToWorker):
     """For messages from a parent to its workers."""
 
 
@@ -197,7 +221,7 @@ class HostArgumentsPickler(TaskPickler):
             self.share = True
 
 
-class ReplyPickler(MessagePickling, ToParent):
+class ReplyPickler(_TaskPickling, ToParent):
     """For messages from a worker to its parent."""
 
 

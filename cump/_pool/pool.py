@@ -3,36 +3,35 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import math
-import numbers
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sized
 from concurrent.futures import Future
 from multiprocessing import util
-from time import monotonic
 from typing import Any, ClassVar, NoReturn, TypeVar
 
+from cump import _core
 from cump._code.pickler import ReplyPickler
-from cump._pool import pool_results
-from cump._pool.pool_dispatch import Dispatcher
-from cump._pool.pool_results import AsyncResult, Callback, IMapIterator, MapResult
-from cump._pool.pool_supervisor import Supervisor
-from cump._pool.pool_worker import Rules
+from cump._errors import DomainError
+from cump._pool import results, worker
+from cump._pool.caller import Caller
+from cump._pool.crew import Crew
+from cump._pool.futures import TaskFuture, result_of
+from cump._pool.results import AsyncResult, Callback, IMapIterator, MapResult
 from cump._process import settings
 from cump._process.process import SupervisedProcess
 
 _T = TypeVar("_T")
 _P = TypeVar("_P", bound="Pool")
 
+_MOST_NAMES = 1000  # Of functions, kept to name the futures that an exit cuts off.
 
-def _checked_timeout(seconds: Any) -> float | None:
-    if seconds is None or seconds == math.inf:
-        return None
-    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
-        raise ValueError(f"task_timeout must be a positive number of seconds or None, not {seconds!r}")
-    return float(seconds)
+
+def _name(function: object) -> str:
+    return f"task {getattr(function, '__qualname__', None) or repr(function)[:200]}"
 
 
 def _call(func: Callable[..., Any], args: Iterable[Any], kwds: Mapping[str, Any] | None) -> tuple[Any, ...]:
@@ -81,11 +80,8 @@ class Pool:
             raise TypeError("initializer must be a callable")
         if maxtasksperchild is not None and (not isinstance(maxtasksperchild, int) or maxtasksperchild <= 0):
             raise ValueError("maxtasksperchild must be a positive int or None")
-        if not isinstance(retries, int) or retries < 0:
-            raise ValueError(f"retries must be a whole number, not {retries!r}")
-        initargs = settings.arguments("initargs", initargs)
-        self._task_timeout = _checked_timeout(task_timeout)
-        rules = Rules(initializer, maxtasksperchild, self._task_timeout, self._reply_pickler)
+        work = (settings.arguments("initargs", initargs), initializer, maxtasksperchild)
+        self._task_timeout = settings.time_limit("task_timeout", task_timeout)
         plan = settings.plan(
             self._processes,
             devices=devices,
@@ -94,66 +90,77 @@ class Pool:
             preload=preload,
             ignore_interrupts=True,
         )
+        start, pickler = self._start_worker, self._reply_pickler
 
-        self._pid = os.getpid()
-        self._submitted: set[Future[Any]] = set()
-        self._dispatcher = Dispatcher(
-            [worker.device == settings.HOST for worker in plan], self._share, retries
-        )
-        self._supervisor = Supervisor(self._dispatcher, rules, initargs, self._start_worker)
-        self._supervisor.start(plan, util.Finalize(self, self._supervisor.terminate, exitpriority=15).cancel)
+        def launch(place: settings.Settings, handle: _core.Worker, version: int) -> SupervisedProcess:
+            return start(
+                place, worker.serve, (worker.Worker(handle, place.device == settings.HOST, pickler), *work)
+            )
+
+        words = ("pool", "worker", "task_timeout")
+        self._crew = Crew(plan, launch, words, "Pool", settings.retries(retries), self._task_timeout)
+        self._crew.caller.share = self._share
+        util.Finalize(self, self._crew.let_go)
 
     @staticmethod
     def _start_worker(
         placement: settings.Settings, target: Callable[..., None], args: tuple[Any, ...]
     ) -> SupervisedProcess:
-        worker = SupervisedProcess(placement, target, args, name=f"PoolWorker-{placement.index}", daemon=True)
-        worker.start()
-        return worker
+        process = SupervisedProcess(
+            placement, target, args, name=f"PoolWorker-{placement.index}", daemon=True
+        )
+        process.start()
+        return process
 
     @property
     def _pool(self) -> list[SupervisedProcess]:
-        return [worker.process for worker in list(self._supervisor.workers)]
+        workers = self._crew.workers.copy()
+        return sorted(workers, key=lambda process: workers[process][0])
 
-    def _own_dispatcher(self) -> Dispatcher:
-        if os.getpid() != self._pid:
+    def _caller(self) -> Caller:
+        if os.getpid() != self._crew.caller.pid:
             raise RuntimeError("a pool works only in the process that made it, not in a forked child")
-        return self._dispatcher
+        return self._crew.caller
 
     def ready(self, timeout: float | None = None) -> bool:
         """Wait until every worker has run the initializer, and say whether they have. Raises its error."""
-        deadline = math.inf if timeout is None else monotonic() + timeout
-        while True:
-            is_ready = self._supervisor.is_ready(min(0.05, deadline - monotonic()))
-            if self._dispatcher.failure:
-                self._dispatcher.check_open()
-            if is_ready or monotonic() >= deadline:
-                return is_ready
+        is_ready = self._crew.pool.wait(_core.ALL_READY, timeout)
+        if self._crew.pool.read(False)[1]:
+            self._caller().check_open()
+        return is_ready
 
-    def _submit(self, lane: int, call: tuple[Any, ...]) -> Future[Any]:
-        future = self._own_dispatcher().submit(self, call, lane=lane)
-        self._submitted.add(future)
-        future.add_done_callback(self._submitted.discard)
-        return future
+    def _submit(self, index: int | None, call: tuple[Any, ...]) -> Future[Any]:
+        name, names = _name(call[0]), self._crew.method_names
+        method = names.get(name) or (
+            names.setdefault(name, len(names) + 1) if len(names) < _MOST_NAMES else 0
+        )
+        return self._caller().submit(name, call, method, _core.FUTURE, index)
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
         """Run `fn(*args, **kwargs)` on the first worker that is free."""
-        return self._submit(0, (fn, args, kwargs))
+        return self._submit(None, (fn, args, kwargs))
 
     def submit_to(self, index: int, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
         """Run it on the worker with that index."""
         if not 0 <= operator.index(index) < self._processes:
             raise IndexError(f"there is no worker {index}: the pool has {self._processes}")
-        return self._submit(operator.index(index) + 1, (fn, args, kwargs))
+        return self._submit(operator.index(index), (fn, args, kwargs))
 
     def submit_all(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> list[Future[_T]]:
         """Run it once on every worker. The futures are in the workers' order."""
-        return [self._submit(index + 1, (fn, args, kwargs)) for index in range(self._processes)]
+        return [self._submit(index, (fn, args, kwargs)) for index in range(self._processes)]
 
     def apply(
         self, func: Callable[..., _T], args: Iterable[Any] = (), kwds: Mapping[str, Any] | None = None
     ) -> _T:
-        result: _T = self._own_dispatcher().call(self, _call(func, args, kwds))
+        task = None
+        try:
+            task = self._caller().send(_call(func, args, kwds))
+            result: _T = result_of(task, _name(func))
+        except BaseException:
+            if task:  # It may be Ctrl-C.
+                task.command(_core.CALL_OFF)
+            raise
         return result
 
     def apply_async(
@@ -164,13 +171,14 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult:
-        result = AsyncResult(callback, error_callback)
-        self._own_dispatcher().submit(self, _call(func, args, kwds)).add_done_callback(result._follow)
-        return result
+        future = self._caller().submit(_name(func), _call(func, args, kwds))
+        return AsyncResult([future], callback, error_callback)
 
-    def _submit_chunk(self, func: Callable[..., Any], is_starred: bool, chunk: list[Any]) -> Future[Any]:
-        call = (pool_results.run_chunk, (func, chunk, is_starred), dict[str, Any]())
-        return self._dispatcher.submit(self, call, named=func, is_fed=True)
+    def _submit_chunk(
+        self, func: Callable[..., Any], is_starred: bool, feeder: _core.Mailbox, chunk: list[Any]
+    ) -> TaskFuture[Any]:
+        call = (results.run_chunk, (func, chunk, is_starred), dict[str, Any]())
+        return self._crew.caller.submit(_name(func), call, 0, 0, None, feeder)
 
     def _map(
         self,
@@ -181,17 +189,22 @@ class Pool:
         progress: bool,
         callbacks: tuple[Callback, Callback] = (None, None),
     ) -> MapResult:
-        with self._own_dispatcher().feeding():
+        feeder = self._caller().new_feeder()
+        try:
             items = list(iterable)
             if chunksize is None or not items:
                 # A chunk is one task, and the caller has chosen the timeout with one item in mind.
                 chunksize = 1 if self._task_timeout else max(1, math.ceil(len(items) / (4 * self._processes)))
-            chunks = list(pool_results.chunks_of(items, settings.positive("chunksize", chunksize)))
-            result = MapResult(len(chunks), pool_results.progress_bar(progress, len(items)), *callbacks)
-            for index, chunk in enumerate(chunks):
-                follow = functools.partial(result._follow_chunk, index, len(chunk))
-                self._submit_chunk(func, is_starred, chunk).add_done_callback(follow)
-        return result
+            chunks = results.chunks_of(items, settings.positive("chunksize", chunksize))
+            bar = results.progress_bar(progress, len(items))
+            sizes = {self._submit_chunk(func, is_starred, feeder, chunk): len(chunk) for chunk in chunks}
+        finally:
+            feeder.command(_core.STOP_FEEDING)
+        if bar is not None:
+            with bar:
+                for future in concurrent.futures.as_completed(sizes):
+                    bar.update(sizes[future])  # type: ignore[index]
+        return MapResult(list(sizes), *callbacks)
 
     def map(
         self,
@@ -201,8 +214,8 @@ class Pool:
         *,
         progress: bool = False,
     ) -> list[_T]:
-        results: list[_T] = self._map(func, iterable, False, chunksize, progress).get()
-        return results
+        values: list[_T] = self._map(func, iterable, False, chunksize, progress).get()
+        return values
 
     def starmap(
         self,
@@ -212,8 +225,8 @@ class Pool:
         *,
         progress: bool = False,
     ) -> list[_T]:
-        results: list[_T] = self._map(func, iterable, True, chunksize, progress).get()
-        return results
+        values: list[_T] = self._map(func, iterable, True, chunksize, progress).get()
+        return values
 
     def map_async(
         self,
@@ -243,15 +256,17 @@ class Pool:
         progress: bool,
         is_ordered: bool,
     ) -> IMapIterator:
-        self._own_dispatcher().check_open()
-        return IMapIterator(
-            self._dispatcher,
-            pool_results.chunks_of(iterable, settings.positive("chunksize", chunksize)),
-            functools.partial(self._submit_chunk, func, False),
-            window=max(4 * self._processes, 16),
-            is_ordered=is_ordered,
-            bar=pool_results.progress_bar(progress, len(iterable) if isinstance(iterable, Sized) else None),
-        )
+        self._caller().check_open()
+        chunks = results.chunks_of(iterable, settings.positive("chunksize", chunksize))
+        bar = results.progress_bar(progress, len(iterable) if isinstance(iterable, Sized) else None)
+        feed = results.Feed(self._crew, max(4 * self._processes, 16), is_ordered)
+        feeder = self._caller().new_feeder()
+        try:
+            futures = map(functools.partial(self._submit_chunk, func, False, feeder), chunks)
+            return IMapIterator(feed, futures, feeder, bar)
+        except BaseException:
+            feeder.command(_core.STOP_FEEDING)
+            raise
 
     def imap(
         self,
@@ -275,34 +290,32 @@ class Pool:
 
     def close(self) -> None:
         """Take no more tasks. The workers exit once they have finished those that were given."""
-        self._own_dispatcher().close()
+        self._caller().pool.command(_core.CLOSE)
 
     def terminate(self) -> None:
         """End the workers now. Each unfinished task fails."""
-        self._own_dispatcher()
-        self._supervisor.terminate()
+        self._caller()
+        self._crew.terminate()
 
     def join(self) -> None:
         """Wait for the workers' end, after `close` or `terminate`."""
-        if not self._own_dispatcher().is_closed and not self._dispatcher.failure:
-            raise ValueError("Pool is still running")
-        self._supervisor.join()
+        with contextlib.suppress(DomainError):
+            if not any(self._caller().pool.read(False)[:2]):
+                raise ValueError("Pool is still running")
+        self._crew.join()
 
     def __enter__(self: _P) -> _P:
-        self._own_dispatcher().check_open()
+        self._caller().check_open()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         """Wait for the futures from `submit` and its kin, unless an exception is leaving; then terminate."""
         is_calm = False
         try:
-            while kind is None and (
-                waiting := [future for future in list(self._submitted) if not future.done()]
-            ):
-                concurrent.futures.wait(waiting)
-            is_calm = kind is None
+            with contextlib.suppress(DomainError):  # Each future has that error.
+                is_calm = kind is None and self._crew.pool.wait(_core.FUTURES_FINISHED, None)
         finally:
-            self._supervisor.terminate(gently=is_calm)
+            self._crew.terminate(gently=is_calm)
 
     def __reduce__(self) -> NoReturn:
         raise NotImplementedError("pool objects cannot be passed between processes or pickled")

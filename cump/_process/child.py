@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import faulthandler
 import fcntl
@@ -12,7 +11,6 @@ import pickle
 import resource
 import signal
 import sys
-import threading
 import traceback
 from multiprocessing import active_children, current_process
 from typing import Any, NoReturn
@@ -66,14 +64,6 @@ def main(fds: list[int], server_fd: int | None = None) -> NoReturn:
     """Become the worker that the launch file describes. One that a server forked dies with that server."""
     _fds[:] = fds
     sys.exit(_Worker(interpreter.read_launch_file(fds[0])).live(server_fd))
-
-
-def _exit_soon(exitcode: int) -> None:
-    """The parent learns of a failure from the exit, which a non-daemon thread could put off for ever."""
-    timer = threading.Timer(2 * tree.GRACE, os._exit, (exitcode,))
-    timer.daemon = True
-    with contextlib.suppress(RuntimeError):
-        timer.start()
 
 
 def _out_of_the_way(report: Descriptor) -> Descriptor:
@@ -176,7 +166,7 @@ class _Worker:
             self._failed = True
             lifecycle.fail()
             if self._told.supervised:
-                _exit_soon(exitcode)
+                tree.exit_soon(exitcode)
         return exitcode
 
     def _show(self, error: BaseException) -> None:

@@ -82,3 +82,8 @@ def _loaded_driver() -> ctypes.CDLL | None:
         except OSError:
             return None
     return _driver
+
+
+def may_have_kernels() -> bool:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return (cuda is not None and cuda.is_initialized()) or "cupy" in sys.modules

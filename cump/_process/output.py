@@ -83,3 +83,9 @@ def drain() -> None:
     """Show everything that workers have printed so far."""
     if _relay:
         _relay.drain()
+
+
+def warn(text: str) -> None:
+    """Write a line to standard error, if there still is one."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"{text}\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 import operator
 import os
 from collections.abc import Iterable, Mapping
@@ -168,3 +169,17 @@ def _checked_modules(preload: object) -> tuple[str, ...]:
         if all(isinstance(name, str) for name in names):
             return names
     raise TypeError(f'preload must be a list of module names, such as ["torch"], not {preload!r}')
+
+
+def time_limit(what: str, seconds: Any) -> float | None:
+    if seconds is None or seconds == math.inf:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise ValueError(f"{what} must be a positive number of seconds or None, not {seconds!r}")
+    return float(seconds)
+
+
+def retries(count: Any) -> int:
+    if not isinstance(count, int) or count < 0:
+        raise ValueError(f"retries must be a whole number, not {count!r}")
+    return count

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import threading
 import time
 from collections.abc import Collection, Iterable
 from multiprocessing.process import BaseProcess
@@ -60,6 +61,14 @@ def _join_all(processes: Iterable[BaseProcess], timeout: float) -> None:
     deadline = time.monotonic() + timeout
     for process in processes:
         process.join(max(0.0, deadline - time.monotonic()))
+
+
+def exit_soon(exitcode: int) -> None:
+    """The parent learns of a failure from the exit, which a non-daemon thread could put off for ever."""
+    timer = threading.Timer(2 * GRACE, os._exit, (exitcode,))
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):
+        timer.start()
 
 
 def kill_descendants() -> None:

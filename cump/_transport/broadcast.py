@@ -129,4 +129,4 @@ class Broadcast(Writer):
         self._become_reader()
         return Subscription(self._handle.subscribe())
 
-    get = get_nowait = get_many = aget = property(_refuse_to_read)
+    get = get_nowait = get_many = aget = fileno = property(_refuse_to_read)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import numbers
 import operator
-import queue
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
 from cump import _core
-from cump._errors import OutOfMemoryError, ProducerDied, ShutDown
-from cump._transport import devices, domain, handles
-from cump._transport.memory import retry_with_room
+from cump._errors import OutOfMemoryError, ShutDown
+from cump._transport import devices, domain, handles, waiting
+from cump._transport.interrupts import is_interruption
+from cump._transport.memory import retry_with_room, with_room
 
 if TYPE_CHECKING:
     from cump._transport.pickling import MessagePickling
@@ -49,8 +51,8 @@ class Endpoint:
         self._handle = handles.intern(handle)
 
     def _become_reader(self) -> None:
-        """Look for a message. A child that was given the handle counts as a producer until it does."""
-        self._handle.await_message(0, False)
+        """A child that was given the handle counts as a producer until it reads, or says that it will."""
+        self._handle.command(_core.BECOME_READER)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._handle.id  # noqa: B018 (raises if closed)
@@ -93,6 +95,12 @@ def _count(value: Any, what: str) -> int:
         return min(operator.index(value), _LARGEST_LIMIT)
     except TypeError:
         raise TypeError(f"{what} must be an integer, not {value!r}") from None
+
+
+class _PackOnly(float):
+    """The timeout with which `aput` goes through `put`, which a subclass may have its own version of."""
+
+    parcel: _core.Parcel | None = None
 
 
 class Writer(Endpoint):
@@ -146,9 +154,14 @@ class Writer(Endpoint):
         self._send(obj, (timeout if block else 0, share, self._place and self._device(), None))
 
     def _send(self, obj: Any, how: tuple[Any, ...]) -> None:
+        if type(how[0]) is _PackOnly:
+            how[0].parcel = with_room(self._handle.pack, obj, *how[1:])
+            return
         try:
             self._handle[how] = obj  # Not a call, after which a signal's handler could still raise.
-        except OutOfMemoryError:
+        except OutOfMemoryError as error:
+            if is_interruption(error):
+                raise
             retry_with_room(self._handle.__setitem__, how, obj)
 
     def _put(self, obj: Any, *, pickler: type[MessagePickling]) -> None:
@@ -175,22 +188,29 @@ class Writer(Endpoint):
 
     async def aput(self, obj: Any, *, share: Any = ...) -> None:
         """As `put`, without blocking the event loop. If cancelled, it has sent nothing."""
-        from cump._transport.aio import until
+        from cump._transport import aio
 
-        while True:
-            try:
-                return self.put(obj, False, share=share)
-            except queue.Full as full:
-                nbytes = getattr(full, "_nbytes", 0)
-            await until(self._handle.await_room, nbytes)
+        def pack() -> _core.Parcel | None:
+            self.put(obj, True, timeout := _PackOnly(), share=share)
+            return timeout.parcel
+
+        await aio.put(self._handle, pack)
 
     def shutdown(self) -> None:
         """Refuse all further puts, in every process. Readers get what is left, and then ShutDown."""
         self._handle.command(_core.SHUT_DOWN)
 
 
-class Reader(Endpoint):
+class Reader(Endpoint, waiting.Waitable):
     _reports_deaths: ClassVar[bool] = True
+
+    def _watch_as(self) -> tuple[_core.Handle, int]:
+        self._handle.id  # noqa: B018 (raises if closed)
+        return self._handle, _core.DEATHS if self._reports_deaths else 0
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while `get` would not block. Wait on it; never read or close it."""
+        return waiting.descriptor(*self._watch_as())
 
     def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
         """Take the next message. Its tensors are complete, and can be used on any stream."""
@@ -213,13 +233,21 @@ class Reader(Endpoint):
         return self.get(False)
 
     def get_many(
-        self, max_items: int, block: bool = True, timeout: float | None = None, *, device: Any = None
+        self,
+        max_items: int,
+        block: bool = True,
+        timeout: float | None = None,
+        *,
+        device: Any = None,
+        linger: float = 0.0,
     ) -> list[Any]:
-        """Wait for one message as `get` does, and add those that are ready, up to `max_items` in all."""
+        """Wait for one message as `get` does, and add those that come within `linger` seconds of it."""
+        if not isinstance(linger, numbers.Real) or not linger >= 0:
+            raise ValueError(f"linger must be a number of seconds, 0 or more, not {linger!r}")
         if _count(max_items, "max_items") < 1:
             raise ValueError(f"max_items must be at least 1, not {max_items}")
         ordinal = None if device is None else devices.parse(device)
-        how = timeout if block else 0, ordinal, self._reports_deaths, _count(max_items, "max_items")
+        how = timeout if block else 0, ordinal, self._reports_deaths, _count(max_items, "max_items"), linger
         try:
             messages: list[Any] = self._handle[how]
         except OutOfMemoryError as error:
@@ -228,16 +256,9 @@ class Reader(Endpoint):
 
     async def aget(self, *, device: Any = None) -> Any:
         """As `get`, without blocking the event loop. If cancelled, it has consumed nothing."""
-        from cump._transport.aio import until
+        from cump._transport import aio
 
-        while True:
-            try:
-                return self.get(False, device=device)
-            except ProducerDied:
-                raise
-            except queue.Empty:
-                pass
-            await until(self._handle.await_message, self._reports_deaths)
+        return await aio.get(*self._watch_as(), functools.partial(self.get, False, device=device))
 
     def __iter__(self) -> Iterator[Any]:
         """Yield messages until the queue is shut down and empty."""
@@ -246,3 +267,22 @@ class Reader(Endpoint):
                 yield self.get()
             except ShutDown:
                 return
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return _Messages(self)
+
+
+class _Messages:
+    """Not a generator, which would keep the last message, and end for good on a cancelled wait."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def __aiter__(self) -> _Messages:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self._reader.aget()
+        except ShutDown:
+            raise StopAsyncIteration from None

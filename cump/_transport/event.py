@@ -1,10 +1,10 @@
 from __future__ import annotations
 
 from cump import _core
-from cump._transport import domain
+from cump._transport import domain, waiting
 
 
-class Event:
+class Event(waiting.Waitable):
     """As multiprocessing.Event, but no process's death can wedge it, and it pickles anywhere."""
 
     __module__ = "cump"
@@ -12,6 +12,9 @@ class Event:
     def __init__(self) -> None:
         domain.ensure()
         self._handle = _core.new_flag()
+
+    def _watch_as(self) -> tuple[_core.Handle, int]:
+        return self._handle, 0
 
     def is_set(self) -> bool:
         return bool(self._handle.read()[0])

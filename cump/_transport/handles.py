@@ -31,7 +31,7 @@ def _redeem_handle(identity: domain.Identity, id: int, ticket: int) -> _core.Han
     return _core.redeem_handle(id, ticket)
 
 
-def _reduce_handle(handle: _core.Handle) -> tuple[Any, ...]:
+def _reduce_handle(handle: Any) -> tuple[Any, ...]:
     return _redeem_handle, (domain.ensure(), handle.id, handle.issue_ticket(lifecycle.stand_in()))
 
 
@@ -67,6 +67,7 @@ def _forget_lock() -> None:
 
 
 def install() -> None:
-    copyreg.pickle(_core.Handle, _reduce_handle)
+    for kind in (_core.Handle, _core.Pool, _core.Mailbox, _core.Worker):
+        copyreg.pickle(kind, _reduce_handle)
     copyreg.pickle(_core.Span, _reduce_span)
     os.register_at_fork(after_in_child=_forget_lock)

@@ -9,7 +9,9 @@ modules that need torch are imported only by a rank, so a worker that reads NumP
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import cump
@@ -66,12 +68,21 @@ class Broadcast(cump.Broadcast):
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None, *, share: Any = ...) -> None:
         """Send a snapshot of `obj`. It crosses the network after this returns."""
-        node = vars(self).get("_node")  # Another thread may close this while the put waits.
         self._require_src("put to")
         if share is not ... and share is not False:
             raise ValueError(f"memory can't be shared between nodes, so share must be False, not {share!r}")
-        try:
+        with self._explaining_failure():
             super().put(seal(obj), block, timeout)
+
+    async def aput(self, obj: Any, *, share: Any = ...) -> None:
+        with self._explaining_failure():
+            await super().aput(obj, share=share)
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        node = vars(self).get("_node")  # Another thread may close this while the put waits.
+        try:
+            yield
         except cump.ShutDown:
             if node and (reason := node.failure.read()):
                 raise cump.DomainError(reason) from None

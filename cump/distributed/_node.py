@@ -40,11 +40,7 @@ class Node:
         self.failure = Failure()
 
     def _is_shut_down(self) -> bool:
-        try:
-            self.channel._handle.await_room(0, 0)
-        except cump.ShutDown:
-            return True
-        return False
+        return bool(self.channel._handle.read()[3])
 
     def end(self) -> None:
         self.channel.shutdown()
@@ -76,16 +72,16 @@ class Subscription(cump.Subscription):
         self._knows_of_failure = True
         return end
 
-    def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
+    def get(self, block: bool = True, timeout: float | None = None, **options: Any) -> Any:
         try:
-            return super().get(block, timeout, device=device)
+            return super().get(block, timeout, **options)
         except (cump.ProducerDied, cump.ShutDown) as end:
             raise self._at_end(end) from None
 
     def get_many(
-        self, max_items: int, block: bool = True, timeout: float | None = None, *, device: Any = None
+        self, max_items: int, block: bool = True, timeout: float | None = None, **options: Any
     ) -> list[Any]:
         try:
-            return super().get_many(max_items, block, timeout, device=device)
+            return super().get_many(max_items, block, timeout, **options)
         except (cump.ProducerDied, cump.ShutDown) as end:
             raise self._at_end(end) from None

@@ -11,7 +11,7 @@ from typing import Any
 from cump._code import namespaces, pickler
 from cump._compat.processes import set_start_method_of, start_method_of
 from cump._pool import pool
-from cump._pool.pool_results import IMapIterator
+from cump._pool.results import IMapIterator
 from cump._process.death import Death
 from cump._process.process import SupervisedProcess
 from cump._process.settings import Settings
@@ -37,7 +37,7 @@ class Pool(pool.Pool):
         method = context.get_start_method() if context else _method.chosen
         self._start_worker = functools.partial(_start_worker, method)  # type: ignore[method-assign]
         super().__init__(processes, initializer, initargs, maxtasksperchild)
-        self._dispatcher.pickler = _pickling.ForkedTaskPickler if method == "fork" else _pickling.TaskPickler
+        self._crew.caller.pickler = _pickling.ForkedTaskPickler if method == "fork" else _pickling.TaskPickler
 
     def _imap(
         self,

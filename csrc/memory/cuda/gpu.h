@@ -66,7 +66,7 @@ int cump_transfer(struct cump_outgoing *outgoing, const struct cump_copy *copies
 int cump_memory_supply(struct cump_memory *memory, uint64_t bytes, struct cump_lease **lease,
                        struct cump_wait *wait);
 
-/* Copies extents from one lease to another of a different memory, and waits. */
+/* Copies extents from one lease to another, and waits. */
 int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const struct cump_extent *extents,
                           size_t count);
 

@@ -242,9 +242,27 @@ static int copy_across(struct cump_gpu *to, struct cump_gpu *from, const struct 
     return status;
 }
 
+static int copy_in_place(struct cump_memory *memory, const struct cump_extent *extents, size_t count)
+{
+    if (memory == &cump_host_memory) {
+        cump_host_copy(extents, count, false);
+        return CUMP_OK;
+    }
+    struct cump_gpu *gpu = cump_gpu_of(memory);
+    struct cump_scope scope;
+    int status = cump_scope_enter(&scope, gpu);
+    if (status < 0)
+        return status;
+    status = await_copies(gpu->stream, cump_gather(gpu, &scope, gpu->stream, extents, count));
+    cump_scope_leave(&scope);
+    return status;
+}
+
 int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const struct cump_extent *extents,
                           size_t count)
 {
+    if (from->memory == to->memory)
+        return copy_in_place(to->memory, extents, count);
     if (from->memory == &cump_host_memory)
         return copy_and_wait(cump_gpu_of(to->memory), UPLOAD, from->mapping, extents, count);
     if (to->memory == &cump_host_memory)
@@ -254,16 +272,8 @@ int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const 
 
 int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *extent)
 {
-    struct cump_gpu *gpu = cump_gpu_of(memory);
-    struct cump_scope scope;
-    int status = cump_scope_enter(&scope, gpu);
-    if (status < 0)
-        return status;
-    status = cump_gpu_await_idle(memory);
-    if (status == CUMP_OK)
-        status = await_copies(gpu->stream, cump_gather(gpu, &scope, gpu->stream, extent, 1));
-    cump_scope_leave(&scope);
-    return status;
+    int status = cump_gpu_await_idle(memory);
+    return status < 0 ? status : copy_in_place(memory, extent, 1);
 }
 
 int cump_gpu_await_stream(struct cump_memory *memory, void *stream)

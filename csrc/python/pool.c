@@ -1,0 +1,281 @@
+/* The handles of the engine: Pool, Mailbox, Worker and Task. */
+#include "module.h"
+
+#include "pool/pool.h"
+
+#define MOST_NAMED 1000 /* unfinished futures whose methods are listed */
+
+static PyObject *handle_or_raise(struct cump_state *state, int status, struct cump_lease *lease)
+{
+    return status < 0 ? cump_raise(state, status, NULL) : cump_py_handle_new(state, lease);
+}
+
+/* new_pool(size, retries, max_pending, timeout in ns, label) */
+static PyObject *new_pool(PyObject *module, PyObject *args)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_pool_options options = {0};
+    struct cump_lease *lease = NULL;
+    unsigned long long max_pending = 0;
+    long long timeout = 0;
+    const char *label = NULL;
+    int status;
+    if (!PyArg_ParseTuple(args, "IIKLy", &options.size, &options.retries, &max_pending, &timeout, &label))
+        return NULL;
+    options.max_pending = max_pending;
+    options.timeout = timeout;
+    (void)snprintf(options.label, sizeof options.label, "%s", label);
+    CUMP_RUN(&call, status, cump_pool_new(&options, &lease, &call.wait));
+    return handle_or_raise(PyModule_GetState(module), status, lease);
+}
+
+PyMethodDef cump_pool_functions[] = {{"new_pool", new_pool, METH_VARARGS, NULL}, {0}};
+
+static PyObject *command(PyObject *self, PyObject *argument)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    long which = PyLong_AsLong(argument);
+    struct cump_lease *lease = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
+    int status;
+    if (!lease)
+        return NULL;
+    CUMP_RUN(&call, status, cump_pool_command(lease, (enum cump_pool_command)which, &call.wait));
+    return cump_none_or_raise(state, status);
+}
+
+/* send(obj, how, pickler): see cump_pool_attach. */
+static PyObject *send_message(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "send takes an object, a number and a pickler");
+    struct cump_addressee addressee = {.how = (uint32_t)PyLong_AsLong(args[1])};
+    if (PyErr_Occurred() || !(addressee.lease = cump_py_lease(state, self)))
+        return NULL;
+    struct cump_outgoing address = {.attach = cump_pool_attach, .context = &addressee, .must_land = true};
+    struct cump_py_packing packing = {Py_None, Py_None, args[2]};
+    return cump_py_send(state, args[0], packing, &address, &call) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *open_message(PyObject *self, PyObject *device)
+{
+    return cump_py_open(self, device, cump_pool_open);
+}
+
+/* wait(milestone, timeout) */
+static PyObject *await_milestone(PyObject *self, PyObject *args)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_lease *lease = cump_py_lease(state, self);
+    struct cump_call call;
+    PyObject *timeout = NULL;
+    int milestone = 0;
+    int status;
+    if (!lease || !PyArg_ParseTuple(args, "iO", &milestone, &timeout) ||
+        cump_call_prepare(&call, timeout) < 0)
+        return NULL;
+    CUMP_RUN(&call, status, cump_pool_await(lease, (enum cump_milestone)milestone, &call.wait));
+    return cump_py_false_if_timed_out(state, status);
+}
+
+static PyObject *new_mailbox(PyObject *self, PyObject *argument)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    long use = PyLong_AsLong(argument);
+    struct cump_lease *pool = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
+    struct cump_lease *mailbox = NULL;
+    int status;
+    if (!pool)
+        return NULL;
+    CUMP_RUN(&call, status, cump_mailbox_new(pool, (enum cump_mailbox_use)use, &mailbox, &call.wait));
+    return handle_or_raise(state, status, mailbox);
+}
+
+/* -> (is closed, has ended, has failed, is idle, unfinished futures, the methods of the first of those) */
+static PyObject *read_pool(PyObject *self, PyObject *wants_methods)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_lease *lease = cump_py_lease(state, self);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_pool pool = {0};
+    uint32_t methods[MOST_NAMED];
+    size_t most = wants_methods == Py_True ? MOST_NAMED : 0;
+    int count;
+    if (!lease)
+        return NULL;
+    CUMP_RUN(&call, count, cump_pool_read(lease, &pool, methods, most, &call.wait));
+    if (count < 0)
+        return cump_raise(state, count, NULL);
+    return Py_BuildValue("(NNNNKy#)", PyBool_FromLong(pool.flags & CUMP_POOL_CLOSED),
+                         PyBool_FromLong(pool.flags & CUMP_POOL_ENDED),
+                         PyBool_FromLong(pool.flags & CUMP_POOL_FAILED),
+                         PyBool_FromLong(pool.unfinished == 0 && pool.feeders == 0), pool.unfinished_futures,
+                         (const char *)methods, (Py_ssize_t)((size_t)count * sizeof *methods));
+}
+
+static int read_optional(struct cump_state *state, PyObject *object, PyTypeObject *type,
+                         struct cump_lease **lease)
+{
+    if (object != Py_None && !Py_IS_TYPE(object, type))
+        PyErr_Format(PyExc_TypeError, "expected a %s or None, not %R", type->tp_name, object);
+    else if (object != Py_None)
+        *lease = cump_py_lease(state, object);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+enum { CALL, SHARE, DEVICE, PICKLER, METHOD, FLAGS, MAILBOX, STREAM, SUBMIT_ARGUMENTS };
+
+/* submit(call, share, device, pickler, method, flags, mailbox, stream) -> Task */
+static PyObject *submit(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    if (count != SUBMIT_ARGUMENTS)
+        return PyErr_Format(PyExc_TypeError, "submit takes %d arguments", SUBMIT_ARGUMENTS);
+    struct cump_submission submission = {.method = (uint32_t)PyLong_AsLong(args[METHOD]),
+                                         .flags = (uint32_t)PyLong_AsLong(args[FLAGS])};
+    if (PyErr_Occurred() || !(submission.caller = cump_py_lease(state, self)) ||
+        read_optional(state, args[MAILBOX], state->mailbox_type, &submission.mailbox) < 0 ||
+        read_optional(state, args[STREAM], state->handle_type, &submission.stream) < 0)
+        return NULL;
+    submission.task = cump_lease_new();
+    if (!submission.task)
+        return PyErr_NoMemory();
+    struct cump_outgoing address = {.attach = cump_task_attach, .context = &submission};
+    struct cump_py_packing packing = {args[SHARE], args[DEVICE], args[PICKLER]};
+    int status = cump_py_send(state, args[CALL], packing, &address, &call);
+    if (!submission.task->hold) {
+        cump_lease_free(submission.task);
+        return NULL;
+    }
+    cump_lease_list(submission.task);
+    if (status == 0)
+        return cump_py_handle_new(state, submission.task);
+    cump_lease_release(submission.task);
+    return NULL;
+}
+
+/* take(timeout, method) -> Task, or None if the time runs out */
+static PyObject *take(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_lease *task = NULL;
+    struct cump_call call;
+    int status;
+    if (count != 2)
+        return PyErr_Format(PyExc_TypeError, "take takes a timeout and a method");
+    uint32_t method = (uint32_t)PyLong_AsLong(args[1]);
+    struct cump_lease *worker = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
+    if (!worker || cump_call_prepare(&call, args[0]) < 0)
+        return NULL;
+    CUMP_RUN(&call, status, cump_task_take(worker, method, &task, &call.wait));
+    if (status == CUMP_TIMED_OUT && !PyErr_Occurred())
+        Py_RETURN_NONE;
+    return handle_or_raise(state, status, task);
+}
+
+/* wait(timeout) -> its state, which is an unfinished one if the time runs out */
+static PyObject *await_task(PyObject *self, PyObject *timeout)
+{
+    struct cump_state *state = cump_state_of(self);
+    struct cump_lease *task = cump_py_lease(state, self);
+    struct cump_call call;
+    int status;
+    if (!task || cump_call_prepare(&call, timeout) < 0)
+        return NULL;
+    CUMP_RUN(&call, status, cump_task_await(task, &call.wait));
+    if (status == CUMP_TIMED_OUT && !PyErr_Occurred()) {
+        uint32_t latest = CUMP_LOAD(CUMP_TASK_AT(cump_lease_ref(task))->state);
+        status = (int)CUMP_MIN(latest, CUMP_TASK_RUNNING); /* a finish may not have been committed yet */
+    }
+    return status < 0 ? cump_raise(state, status, NULL) : PyLong_FromLong(status);
+}
+
+static PyObject *open_call(PyObject *self, PyObject *device)
+{
+    return cump_py_open(self, device, cump_task_open_call);
+}
+
+static PyObject *open_stream(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    struct cump_state *state = cump_state_of(self);
+    struct cump_lease *task = cump_py_lease(state, self);
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_lease *stream = NULL;
+    int status;
+    if (!task)
+        return NULL;
+    CUMP_RUN(&call, status, cump_task_open_stream(task, &stream, &call.wait));
+    return handle_or_raise(state, status, stream);
+}
+
+/* A word of the record, at the offset `field`. */
+static PyObject *get_word(PyObject *self, void *field)
+{
+    struct cump_lease *lease = cump_py_lease(cump_state_of(self), self);
+    if (!lease)
+        return NULL;
+    const uint32_t *word = (const uint32_t *)((char *)cump_record_at(cump_lease_ref(lease)) + (size_t)field);
+    return PyLong_FromUnsignedLong(CUMP_LOAD(*word));
+}
+
+static PyObject *get_serial(PyObject *self, void *closure)
+{
+    (void)closure;
+    struct cump_lease *task = cump_py_lease(cump_state_of(self), self);
+    return task ? PyLong_FromUnsignedLongLong(CUMP_LOAD(CUMP_TASK_AT(cump_lease_ref(task))->serial)) : NULL;
+}
+
+#define WORD(name, record, field) {(name), get_word, NULL, NULL, (void *)offsetof(struct record, field)}
+#define ID {.name = "id", .get = cump_py_lease_id}
+#define COMMON_METHODS                                     \
+    {"command", command, METH_O, NULL},                    \
+    {                                                      \
+        "issue_ticket", cump_py_issue_ticket, METH_O, NULL \
+    }
+
+#define HANDLE_TYPE(kind, title)                                                                       \
+    static PyType_Slot kind##_slots[] = {{Py_tp_dealloc, cump_py_handle_dealloc},                      \
+                                         {Py_tp_methods, kind##_methods},                              \
+                                         {Py_tp_getset, kind##_properties},                            \
+                                         {Py_tp_members, cump_handle_members},                         \
+                                         {0}};                                                         \
+    PyType_Spec cump_##kind##_spec = {.name = "cump._core." title,                                     \
+                                      .basicsize = sizeof(struct cump_py_handle),                      \
+                                      .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, \
+                                      .slots = kind##_slots}
+
+static PyMethodDef pool_methods[] = {COMMON_METHODS,
+                                     {"send", CUMP_FAST(send_message), NULL},
+                                     {"open", open_message, METH_O, NULL},
+                                     {"wait", await_milestone, METH_VARARGS, NULL},
+                                     {"new_mailbox", new_mailbox, METH_O, NULL},
+                                     {"read", read_pool, METH_O, NULL},
+                                     {0}};
+static PyGetSetDef pool_properties[] = {ID, {0}};
+HANDLE_TYPE(pool, "Pool");
+
+static PyMethodDef mailbox_methods[] = {
+    COMMON_METHODS, {"submit", CUMP_FAST(submit), NULL}, {"wait", await_milestone, METH_VARARGS, NULL}, {0}};
+static PyGetSetDef mailbox_properties[] = {ID, WORD("version", cump_mailbox, version), {0}};
+HANDLE_TYPE(mailbox, "Mailbox");
+
+static PyMethodDef worker_methods[] = {
+    COMMON_METHODS, {"send", CUMP_FAST(send_message), NULL}, {"take", CUMP_FAST(take), NULL}, {0}};
+static PyGetSetDef worker_properties[] = {ID, {0}};
+HANDLE_TYPE(worker, "Worker");
+
+static PyMethodDef task_methods[] = {COMMON_METHODS,
+                                     {"send", CUMP_FAST(send_message), NULL},
+                                     {"open", open_message, METH_O, NULL},
+                                     {"open_call", open_call, METH_O, NULL},
+                                     {"open_stream", open_stream, METH_NOARGS, NULL},
+                                     {"wait", await_task, METH_O, NULL},
+                                     {0}};
+static PyGetSetDef task_properties[] = {
+    ID, WORD("method", cump_task, method), {.name = "serial", .get = get_serial}, {0}};
+HANDLE_TYPE(task, "Task");

@@ -1,0 +1,162 @@
+"""The owner's side of a set of workers: it starts and reaps processes when the C supervisor says so."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from multiprocessing import util
+
+from cump import _core
+from cump._code.pickler import ReplyPickler
+from cump._errors import Error
+from cump._pool.caller import Caller
+from cump._pool.futures import PoolEnded, died
+from cump._process import output, remote, tree
+from cump._process.process import SupervisedProcess
+from cump._process.settings import HOST, Settings
+from cump._transport import domain
+
+Launch = Callable[[Settings, _core.Worker, int], SupervisedProcess]
+"""Starts a worker's process. The number says how many rolling restarts its place has had."""
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+_TIME_TO_LEAVE = 5.0  # Seconds that an idle worker gets to exit by itself.
+
+
+class Crew:
+    """`words` are the face's own, for errors: what it is, what a worker is, and its time limit's name."""
+
+    def __init__(
+        self,
+        plan: Sequence[Settings],
+        launch: Launch,
+        words: tuple[str, str, str],
+        label: str,
+        retries: int,
+        timeout: float | None,
+        max_pending: int | None = None,
+    ) -> None:
+        domain.ensure()
+        nanoseconds = max(1, int(min(timeout, 1e9) * 1e9)) if timeout else 0
+        self.pool = _core.new_pool(
+            len(plan), min(retries, 2**31), max_pending or 0, nanoseconds, label.encode(errors="replace")
+        )
+        mailboxes = tuple(self.pool.new_mailbox(_core.FOR_WORKER) for _ in plan)
+        self.caller = Caller(self.pool, mailboxes, [place.device == HOST for place in plan])
+        self.workers: dict[SupervisedProcess, tuple[int, _core.Worker]] = {}
+        self.method_names: dict[str, int] = {}
+        self.rejection: Callable[[], BaseException] | None = None  # Why the last successor did not start.
+        self.is_joining = False
+        self._plan, self._launch, self._words = plan, [launch], words
+        self._limit = f"the {words[2]} of {timeout or 0:g} s"
+        self._patience = 0.0
+        self._supervisor = _core.Supervisor(self.pool, mailboxes)
+        self._thread = threading.Thread(target=self._run, name="cump-pool-supervisor", daemon=True)
+        self._at_exit = util.Finalize(None, self._end_at_exit, exitpriority=15)
+        try:
+            self._supervisor.start(self)
+            self._thread.start()
+        except BaseException:
+            self.terminate()
+            self._wind_up()
+            raise
+
+    def start(
+        self, index: int, version: int, worker: _core.Worker, is_last_try: bool
+    ) -> tuple[SupervisedProcess, int | None, int] | None:
+        try:
+            process = self._launch[0](self._plan[index], worker, version)
+        except OSError as error:
+            if is_last_try or error.errno not in _SHORTAGES:
+                raise
+            return None
+        self.workers[process] = index, worker
+        return process, process.pid, process.sentinel
+
+    def reap(self, process: SupervisedProcess, patience: float) -> tuple[int, bool] | None:
+        process.join(patience)
+        if process.is_alive():
+            return None
+        self._death = process.death()
+        return self._death.exitcode, self._death.error is not None
+
+    def bury(self, process: SupervisedProcess, verdict: int) -> None:
+        (index, worker), death = self.workers.pop(process), vars(self).pop("_death")
+        name = f"{self._words[1]} {index} (pid {process.pid})"
+        output.drain()
+        process.release()
+        early = functools.partial(died, f"before it was ready, {name} {death}", death)
+        reason = death.error.unpack if death.error else early
+        if verdict == _core.HOPELESS:
+            self._end(reason, has_failed=True)
+        elif verdict == _core.REJECTED:
+            self.rejection = reason
+        worker.send((name, death, self._limit), 0, ReplyPickler)
+
+    def _end(self, make_error: Callable[[], BaseException], *, has_failed: bool = False) -> None:
+        with contextlib.suppress(Error, OSError):
+            try:
+                self.pool.send(make_error, has_failed, ReplyPickler)
+            finally:
+                self.pool.command(_core.END)
+
+    def _run(self) -> None:
+        try:
+            self._supervisor.run(self)
+        except BaseException as error:
+            self._end(remote.pack(error).unpack, has_failed=True)
+        finally:
+            self._wind_up()
+
+    def _wind_up(self) -> None:
+        try:
+            with contextlib.suppress(Error):
+                self.pool.command(_core.END)
+            tree.end(list(self.workers), patience=self._patience)
+        finally:
+            for process in self.workers:
+                with contextlib.suppress(ValueError):
+                    process.release()
+            self.workers, self._launch = {}, []
+            self._supervisor.close()
+            self._at_exit.cancel()
+
+    def terminate(self, *, gently: bool = False) -> None:
+        """End the workers; `gently` lets idle ones run their exit handlers."""
+        with contextlib.suppress(Error):
+            _, has_ended, _, is_idle, *_ = self.pool.read(False)
+            if gently and is_idle and not has_ended and self.pool.wait(_core.ALL_READY, 0):
+                self._patience = _TIME_TO_LEAVE
+                self.pool.command(_core.CLOSE)
+        text = f"the {self._words[0]} was terminated before this had finished"
+        self._end(functools.partial(PoolEnded, text))
+        self.join()
+
+    def join(self) -> None:
+        self.is_joining = True
+        if threading.current_thread() is not self._thread and not self.caller.notifier.is_calling:
+            if self._thread.ident:
+                self._thread.join()
+            self.caller.notifier.join()
+
+    def let_go(self) -> None:
+        """For a face that has been dropped: what it was given is still finished."""
+        with contextlib.suppress(Error):
+            if not self.pool.read(False)[3]:
+                return self.pool.command(_core.CLOSE)
+        self.terminate()
+
+    def _end_at_exit(self) -> None:
+        with contextlib.suppress(Error):
+            *_, count, methods = self.pool.read(True)
+            if count:
+                names = dict(zip(self.method_names.values(), self.method_names, strict=True))
+                cut_off = sorted({names.get(number, "a call") for number in memoryview(methods).cast("I")})
+                output.warn(
+                    f"cump: the program has ended, which cuts off {count} unfinished future(s): "
+                    f"{', '.join(cut_off[:10])}. Wait for them, or use the {self._words[0]} in a `with` block"
+                )
+        self.terminate()
