@@ -77,9 +77,10 @@ class SimpleQueue(processes.ResultQueue):
         return self._queue
 
     def put(self, obj: Any) -> None:
-        self._open().put(obj)
-        if self._bell:
-            os.eventfd_write(self._bell.fileno(), 1)
+        queue = self._open()
+        ring = map(os.eventfd_write, [self._bell.fileno()] if self._bell else [], [1])
+        queue.put(obj)
+        _ = [*ring]  # Not a call, after which a signal's handler could raise though the message has gone.
 
     def get(self) -> Any:
         return self._open().get()

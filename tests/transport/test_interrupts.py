@@ -308,15 +308,7 @@ def test_a_message_that_fails_by_itself_is_not_put_back_just_because_there_is_a_
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="an older Python runs handlers as any call returns")
 @pytest.mark.parametrize(
-    "kind",
-    [
-        "cump.Queue",
-        "cump.multiprocessing.Queue",
-        pytest.param(
-            "cump.multiprocessing.SimpleQueue",
-            marks=pytest.mark.xfail(reason="its put can raise after it has sent", strict=True),
-        ),
-    ],
+    "kind", ["cump.Queue", "cump.multiprocessing.Queue", "cump.multiprocessing.SimpleQueue"]
 )
 @in_fresh_interpreter
 def test_signals_at_arbitrary_instants_lose_and_repeat_nothing(kind):
