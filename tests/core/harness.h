@@ -62,7 +62,6 @@ struct letter {
     uint64_t serial, bytes;
     struct cump_lease *const *attachments;
     uint32_t attachment_count;
-    struct cump_lease *desk;
     bool is_late; /* written only after it is published, as a GPU would */
 };
 int put(struct cump_lease *queue, struct letter letter, struct cump_wait *wait);

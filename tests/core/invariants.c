@@ -1,33 +1,29 @@
 /* Works out afresh, from the holds and the blocks, everything that the ledger keeps as a summary. */
-#include "harness.h"
+#include "invariants.h"
 
 #include <stdlib.h>
 
 #include "ledger/allocator.h"
 
-#define EACH_LIVE(ref, kind)                                                                       \
-    for (cump_ref ref = cump_ref_make(kind, 0); cump_ref_index(ref) < records_used(kind); (ref)++) \
-        if (is_live(ref))
-
 /* What points at one object. */
 struct tally {
-    uint32_t refs, producers, carriers, senders, subscriptions;
+    uint32_t refs, producers, bystanders, carriers, senders, subscriptions;
     uint64_t reserved, reserved_bytes;
 };
 
 static struct tally *tallies[CUMP_KINDS];
 
-static uint32_t records_used(enum cump_kind kind)
+uint32_t records_used(enum cump_kind kind)
 {
     return kind == CUMP_MEMBER ? CUMP_LOAD(cump_ledger->members_used) : cump_ledger->tables[kind].used;
 }
 
-static bool is_live(cump_ref ref)
+bool is_live(cump_ref ref)
 {
     return cump_ref_index(ref) < records_used(cump_ref_kind(ref)) && cump_record_id(ref) >> 32 & 1;
 }
 
-static bool is_a(enum cump_kind kind, cump_ref ref)
+bool is_a(enum cump_kind kind, cump_ref ref)
 {
     return cump_ref_kind(ref) == kind && is_live(ref);
 }
@@ -38,11 +34,11 @@ static struct tally *tally_of(cump_ref ref)
     return &tallies[cump_ref_kind(ref)][cump_ref_index(ref)];
 }
 
-static uint32_t count_live(enum cump_kind kind)
+uint32_t count_live(enum cump_kind kind)
 {
     uint32_t count = 0;
-    EACH_LIVE(ref, kind)
-    count++;
+    EACH_LIVE (ref, kind)
+        count++;
     return count;
 }
 
@@ -64,12 +60,16 @@ static void tally_hold(const struct cump_hold *hold)
     enum cump_kind target = cump_ref_kind(hold->target);
     CHECK(owner == CUMP_MEMBER || hold->flags == 0);
     CHECK(owner != CUMP_QUEUE || (target == CUMP_MESSAGE && !CUMP_MESSAGE_AT(hold->target)->reserved_in));
-    CHECK(owner != CUMP_BLOCK && owner != CUMP_FLAG);
+    CHECK(owner != CUMP_TASK || target == CUMP_QUEUE);
+    CHECK((owner == CUMP_WAIT_SET) == (target == CUMP_WATCH));
+    CHECK(owner == CUMP_MEMBER || owner == CUMP_QUEUE || owner == CUMP_MESSAGE || owner == CUMP_LOAN ||
+          owner == CUMP_TASK || owner == CUMP_WAIT_SET);
     CHECK(!(hold->flags & (CUMP_HOLD_PRODUCER | CUMP_HOLD_READER)) || target == CUMP_QUEUE);
     if (hold->flags & CUMP_HOLD_SENDING)
         CHECK(target == CUMP_MESSAGE && CUMP_MESSAGE_AT(hold->target)->sender == hold->owner);
     tally->refs++;
     tally->producers += (hold->flags & CUMP_HOLD_PRODUCER) != 0;
+    tally->bystanders += (hold->flags & CUMP_HOLD_BYSTANDER) != 0;
     tally->senders += (hold->flags & CUMP_HOLD_SENDING) != 0;
     tally->carriers += owner == CUMP_MESSAGE || hold->flags & CUMP_HOLD_TICKET;
 }
@@ -90,10 +90,29 @@ static uint32_t tally_list(cump_ref owner)
     return length;
 }
 
+void tally_link(enum cump_kind kind, cump_ref target)
+{
+    CHECK(!target || is_a(kind, target));
+    if (target)
+        tally_of(target)->refs++;
+}
+
+uint32_t check_list(const struct cump_list *list, enum cump_kind kind, size_t link)
+{
+    uint32_t length = 0;
+    cump_ref previous = 0;
+    EACH_LISTED (ref, list, link) {
+        CHECK(is_a(kind, ref) && link_at(ref, link)->previous == previous);
+        previous = ref;
+        length++;
+    }
+    CHECK(list->last == previous);
+    return length;
+}
+
 static void tally_counted_links(void)
 {
-    EACH_LIVE(ref, CUMP_MESSAGE)
-    {
+    EACH_LIVE (ref, CUMP_MESSAGE) {
         const struct cump_message *message = CUMP_MESSAGE_AT(ref);
         if (!message->reserved_in)
             continue;
@@ -102,8 +121,7 @@ static void tally_counted_links(void)
         tally_of(message->reserved_in)->reserved++;
         tally_of(message->reserved_in)->reserved_bytes += message->bytes;
     }
-    EACH_LIVE(ref, CUMP_QUEUE)
-    {
+    EACH_LIVE (ref, CUMP_QUEUE) {
         cump_ref broadcast = CUMP_QUEUE_AT(ref)->broadcast;
         if (!broadcast)
             continue;
@@ -125,7 +143,7 @@ static void check_queue(cump_ref ref)
     }
     CHECK(queue->count == count && queue->bytes == bytes);
     CHECK(queue->reserved == tally->reserved && queue->reserved_bytes == tally->reserved_bytes);
-    CHECK(queue->producers == tally->producers);
+    CHECK(queue->producers == tally->producers && queue->bystanders == tally->bystanders);
     CHECK(tally->refs > 0 || queue->options.flags & CUMP_QUEUE_NAMED);
 
     uint32_t subscriptions = 0;
@@ -144,6 +162,8 @@ static void check_message(cump_ref ref)
         CHECK(tally->refs == 1 && tally->senders == 1);
         return;
     }
+    if (!message->queue && tally->refs == 1 && tally->senders == 1)
+        return; /* a call or a reply that is being written */
     uint32_t slots = 0;
     CUMP_EACH_HOLD (hold, ref)
         slots++;
@@ -155,7 +175,7 @@ static void check_object(cump_ref ref)
 {
     enum cump_kind kind = cump_ref_kind(ref);
     uint32_t refs = tally_of(ref)->refs;
-    CHECK(cump_object_at(ref)->refs == refs);
+    CHECK(cump_object_at(ref)->refs == refs && (kind == CUMP_BLOCK || !cump_record_at(ref)->next));
     if (kind == CUMP_QUEUE)
         check_queue(ref);
     else
@@ -174,13 +194,15 @@ static void check_graph(void)
         CHECK(tallies[kind]);
     }
     for (enum cump_kind kind = CUMP_MEMBER; kind < CUMP_KINDS; kind++)
-        EACH_LIVE(ref, kind)
-    holds += tally_list(ref);
+        EACH_LIVE (ref, kind)
+            holds += tally_list(ref);
     CHECK(holds == count_live(CUMP_HOLD));
     tally_counted_links();
+    check_waiters();
+    check_pools();
     for (enum cump_kind kind = CUMP_QUEUE; kind < CUMP_KINDS; kind++)
-        EACH_LIVE(ref, kind)
-    check_object(ref);
+        EACH_LIVE (ref, kind)
+            check_object(ref);
     for (enum cump_kind kind = CUMP_QUEUE; kind < CUMP_KINDS; kind++)
         free(tallies[kind]);
 }
@@ -269,6 +291,7 @@ static uint64_t check_arena(uint32_t index)
 void check_ledger_locked(void)
 {
     CHECK(cump_ledger->undo_count == 0 && cump_ledger->first_dying == 0);
+    CHECK(cump_ledger->due.first == 0 && cump_ledger->due.last == 0);
     for (enum cump_kind kind = CUMP_HOLD; kind < CUMP_KINDS; kind++)
         if (kind != CUMP_MEMBER)
             check_free_list(kind);
@@ -291,6 +314,8 @@ void check_ledger_is_empty(const struct cump_lease *but_for)
     MUST(cump_release_flush(PATIENTLY));
     MUST(cump_release_lock(PATIENTLY));
     check_ledger_locked();
-    CHECK(count_live(CUMP_HOLD) == (but_for != NULL) && count_live(CUMP_QUEUE) == 0);
+    CHECK(count_live(CUMP_HOLD) == (but_for != NULL));
+    for (enum cump_kind kind = CUMP_QUEUE; kind < CUMP_KINDS; kind++)
+        CHECK(kind == CUMP_BLOCK || count_live(kind) == 0);
     cump_graph_unlock();
 }

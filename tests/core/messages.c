@@ -43,9 +43,7 @@ int put(struct cump_lease *queue, struct letter letter, struct cump_wait *wait)
                                      .payload_count = 1,
                                      .attachments = letter.attachments,
                                      .attachment_count = letter.attachment_count,
-                                     .bytes = head.bytes,
-                                     .tag = letter.serial,
-                                     .desk = letter.desk};
+                                     .bytes = head.bytes};
     int status = cump_send_reserve(&outgoing, wait);
     if (status < 0)
         return status;

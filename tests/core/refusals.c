@@ -44,7 +44,7 @@ static int make_segment(struct cump_lease **lease)
     int fd = memfd_create("segment", MFD_CLOEXEC);
     MUST(ftruncate(fd, 4 * KIB));
     MUST(cump_supply_trim(PATIENTLY));
-    int status = cump_supply_foreign(fd, 4 * KIB, lease, PATIENTLY);
+    int status = cump_supply_foreign(fd, 4 * KIB, CUMP_CLASS_FOREIGN, lease, PATIENTLY);
     close(fd);
     return status;
 }
@@ -163,7 +163,7 @@ static void reach_limit_of_gpus(void)
     cump_graph_unlock();
 }
 
-/* Escorts are members too, and cost no process. */
+/* Stand-ins are members too, and cost no process. */
 static void reach_limit_of_members(void)
 {
     struct cump_packet packet;

@@ -187,7 +187,7 @@ static void make_foreign_file(void)
 static int act_share_foreign(void)
 {
     struct cump_lease *block = NULL;
-    TRY(cump_supply_foreign(foreign_file, 4 * KIB, &block, PATIENTLY));
+    TRY(cump_supply_foreign(foreign_file, 4 * KIB, CUMP_CLASS_FOREIGN, &block, PATIENTLY));
     int status = send_letter((struct letter){.attachments = &block, .attachment_count = 1});
     cump_lease_release(block);
     return status;
@@ -307,41 +307,6 @@ static int act_fork(void)
     return status;
 }
 
-static struct cump_lease *tasks, *results, *desk;
-
-static void submit_two_tasks(void)
-{
-    tasks = new_queue(0, CUMP_QUEUE_TOMBSTONES);
-    results = new_queue(0, CUMP_QUEUE_TOMBSTONES);
-    MUST(cump_handle_new_flag(&desk, PATIENTLY));
-    MUST(put(tasks, (struct letter){.serial = 1}, PATIENTLY));
-    MUST(put(tasks, (struct letter){.serial = 2}, PATIENTLY));
-}
-
-static int act_as_pool(void)
-{
-    struct cump_receipt receipt = {.queue = tasks, .desk = desk};
-    uint64_t serial = 0;
-    TRY(cump_handle_withdraw(tasks, 2, PATIENTLY));
-    TRY(take(&receipt, &serial, PATIENTLY));
-    cump_receipt_close(&receipt);
-    return put(results, (struct letter){.serial = serial, .desk = desk}, PATIENTLY);
-}
-
-/* A pool knows whom to blame because a task is always in exactly one place. */
-static void find_the_task(void)
-{
-    struct cump_handle_state state;
-    uint64_t serial = 0;
-    MUST(cump_handle_read(desk, &state, PATIENTLY));
-    bool is_waiting = get(tasks, &serial, AT_ONCE) == CUMP_OK && serial == 1;
-    bool is_done = get(results, &serial, AT_ONCE) == CUMP_OK && serial == 1;
-    CHECK(is_waiting + (state.value == 1) + is_done == 1);
-    cump_lease_release(tasks);
-    cump_lease_release(results);
-    cump_lease_release(desk);
-}
-
 #define LATEST (CUMP_QUEUE_BROADCAST | CUMP_QUEUE_DROP_OLDEST)
 
 static const struct scenario scenarios[] = {
@@ -362,7 +327,6 @@ static const struct scenario scenarios[] = {
     {"publish-evict", send_plain, .queue_flags = LATEST, .messages = MAXSIZE},
     {"subscribe", act_subscribe, .queue_flags = LATEST, .messages = 2},
     {"command", act_command, .queue_flags = CUMP_QUEUE_NAMED, .messages = 1},
-    {"size_class", act_as_pool, .prepare = submit_two_tasks, .check = find_the_task},
     {"tickets", act_tickets, .prepare = issue_ticket, .check = redeem_what_is_left, .needs_keeper = true},
     {"fork", act_fork, .messages = 1, .needs_keeper = true},
 };
@@ -461,11 +425,18 @@ void scene_check(const struct scenario *scenario)
     check_ledger_is_empty(pin);
 }
 
-enum call { PUT, GET, PEEK, AWAIT_ROOM, AWAIT_FLAG, CALLS };
+static int peek(struct cump_wait *wait)
+{
+    struct cump_receipt receipt = {.queue = scene.readers[0], .is_peek = true};
+    TRY(cump_receive(&receipt, wait));
+    cump_receipt_close(&receipt);
+    return CUMP_OK;
+}
+
+enum call { PUT, GET, PEEK, AWAIT_FLAG, CALLS };
 
 static int make_call(enum call call, struct cump_lease *side, struct cump_wait *wait)
 {
-    struct cump_receipt peek = {.queue = scene.readers[0], .is_peek = true};
     uint64_t serial = 0;
     switch (call) {
     case PUT:
@@ -473,9 +444,7 @@ static int make_call(enum call call, struct cump_lease *side, struct cump_wait *
     case GET:
         return get(side, &serial, wait);
     case PEEK:
-        return cump_receive(&peek, wait);
-    case AWAIT_ROOM:
-        return cump_send_await_room(scene.queue, KIB, wait);
+        return peek(wait);
     default:
         return cump_handle_await(scene.attachments[FLAG], wait);
     }

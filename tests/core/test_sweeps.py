@@ -6,7 +6,7 @@ import pytest
 
 WITHOUT_KEEPER = [
     *("put", "put-late", "abandon", "evict", "get", "put-back", "forward", "share", "drop-queue"),
-    *("publish", "publish-late", "publish-evict", "subscribe", "command", "pool"),
+    *("publish", "publish-late", "publish-evict", "subscribe", "command"),
 ]
 SCENARIOS = [*WITHOUT_KEEPER, "grow", "map", "share-foreign", "tickets", "fork"]
 
