@@ -22,7 +22,8 @@ static void add_member(struct cump_report *report, cump_ref ref)
     CUMP_EACH_HOLD (hold, ref) {
         cump_ref target = CUMP_HOLD_AT(hold)->target;
         report->tickets += (CUMP_HOLD_AT(hold)->flags & CUMP_HOLD_TICKET) != 0;
-        add_memory(member, target);
+        if (!(CUMP_HOLD_AT(hold)->flags & CUMP_HOLD_LENDER))
+            add_memory(member, target);
         if (cump_ref_kind(target) == CUMP_MESSAGE && CUMP_MESSAGE_AT(target)->reserved_in)
             CUMP_EACH_HOLD (slot, target)
                 add_memory(member, CUMP_HOLD_AT(slot)->target);

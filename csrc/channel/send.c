@@ -1,5 +1,7 @@
 #include "transport.h"
 
+#include <stdlib.h>
+
 #include "ledger/allocator.h"
 #include "line.h"
 #include "memory/supply.h"
@@ -31,7 +33,7 @@ void cump_send_leave_line(struct cump_outgoing *outgoing)
 {
     if (!outgoing->place)
         return;
-    cump_release_begin(outgoing->place);
+    cump_lease_discard(outgoing->place);
     outgoing->place = NULL;
     cump_release_promptly();
 }
@@ -124,18 +126,19 @@ static int locate(struct cump_payload *payload, struct cump_wait *wait)
 int cump_send_reserve(struct cump_outgoing *outgoing, struct cump_wait *wait)
 {
     cump_ref hold = 0;
-    struct cump_lease *flight = cump_lease_new();
+    struct cump_flight *flight = cump_flight_new();
     int status = flight ? admit(outgoing, &hold, wait) : CUMP_NO_MEMORY;
     if (status < 0) {
-        cump_lease_free(flight);
+        free(flight);
         if (status != CUMP_TIMED_OUT || !outgoing->keeps_place)
             cump_send_leave_line(outgoing);
         return status;
     }
-    cump_lease_bind(flight, hold);
+    flight->release.hold = hold;
+    flight->message = CUMP_HOLD_AT(hold)->target;
     outgoing->flight = flight;
 
-    status = load(outgoing, (cump_ref)flight->object, wait);
+    status = load(outgoing, flight->message, wait);
     for (uint32_t i = 0; i < outgoing->payload_count && status == CUMP_OK; i++)
         status = locate(&outgoing->payload[i], wait);
     if (status < 0) {
@@ -146,24 +149,14 @@ int cump_send_reserve(struct cump_outgoing *outgoing, struct cump_wait *wait)
     return CUMP_OK;
 }
 
-static void let_fly(struct cump_outgoing *outgoing)
-{
-    struct cump_lease *flight = outgoing->flight;
-    outgoing->flight = NULL;
-    if (flight->signal.serial) {
-        flight->state = CUMP_LEASE_IN_FLIGHT;
-        flight->since = cump_now();
-    }
-    cump_release_begin(flight);
-}
-
 void cump_send_abandon(struct cump_outgoing *outgoing)
 {
-    let_fly(outgoing);
+    cump_flight_end(outgoing->flight);
+    outgoing->flight = NULL;
     cump_release_promptly(); /* so that the room is back when put raises */
 }
 
-static int await_landing(const struct cump_lease *flight, struct cump_wait *wait)
+static int await_landing(const struct cump_flight *flight, struct cump_wait *wait)
 {
     struct cump_condition silence = {0};
     int64_t since = 0;
@@ -191,8 +184,8 @@ static int hand_over(const struct cump_outgoing *outgoing, cump_ref message)
 
 int cump_send_publish(struct cump_outgoing *outgoing, struct cump_wait *wait)
 {
-    struct cump_lease *flight = outgoing->flight;
-    struct cump_message *message = CUMP_MESSAGE_AT((cump_ref)flight->object);
+    struct cump_flight *flight = outgoing->flight;
+    struct cump_message *message = CUMP_MESSAGE_AT(flight->message);
     message->slots = outgoing->payload_count + outgoing->attachment_count;
     message->gpus = outgoing->gpus;
     message->has_loan = outgoing->has_loan;
@@ -201,7 +194,7 @@ int cump_send_publish(struct cump_outgoing *outgoing, struct cump_wait *wait)
     int status = cump_release_lock(wait);
     if (status == CUMP_OK && outgoing->must_land)
         status = await_landing(flight, wait);
-    if (status == CUMP_OK && (status = hand_over(outgoing, cump_lease_ref(flight))) < 0)
+    if (status == CUMP_OK && (status = hand_over(outgoing, flight->message)) < 0)
         cump_graph_finish(status);
     if (status < 0) {
         cump_send_abandon(outgoing);
@@ -210,16 +203,16 @@ int cump_send_publish(struct cump_outgoing *outgoing, struct cump_wait *wait)
     /* Before this commit a death leaves no message; after it, a whole one, or one that waits for its
      * signal and is dropped if that never lands. */
     cump_ledger_commit();
-    bool is_done = !flight->signal.serial && !flight->keepalive;
+    bool is_done = !flight->signal.serial && !flight->release.keepalive;
     if (is_done)
-        cump_hold_drop(flight->hold);
+        cump_hold_drop(flight->release.hold);
     if (outgoing->queue)
         cump_queue_evict(cump_lease_ref(outgoing->queue));
     cump_graph_unlock();
     if (is_done)
-        cump_lease_free(flight);
+        free(flight);
     else
-        let_fly(outgoing);
+        cump_flight_end(flight);
     outgoing->flight = NULL;
     return CUMP_OK;
 }

@@ -3,15 +3,7 @@
 #define CUMP_TRANSPORT_H
 
 #include "member/await.h"
-
-/* A block that a message is to have. */
-struct cump_payload {
-    struct cump_memory *memory;
-    uint64_t bytes;
-    cump_ref block; /* these three are filled in */
-    struct cump_mapping *mapping;
-    char *base;
-};
+#include "memory/payload.h"
 
 /* A message on its way out. Its slots are its payload, head first, and then its attachments. */
 struct cump_outgoing {
@@ -29,9 +21,9 @@ struct cump_outgoing {
     bool has_loan;
     bool may_use_team; /* see cump_host_copy */
 
-    bool keeps_place;          /* a sender that has timed out stays in line, to try again */
-    struct cump_lease *place;  /* which it must leave if it gives up */
-    struct cump_lease *flight; /* the sender's hold. The caller fills in its signal and keepalive */
+    bool keeps_place;           /* a sender that has timed out stays in line, to try again */
+    struct cump_lease *place;   /* which it must leave if it gives up */
+    struct cump_flight *flight; /* the caller fills in its signal and keepalive */
 };
 
 /* Waits for room, and takes it and the blocks. A message that is reserved must be published or abandoned;

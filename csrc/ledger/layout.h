@@ -133,6 +133,7 @@ enum {
     CUMP_HOLD_BYSTANDER = 64, /* of a subscription, by a process that is not expected to read it */
     CUMP_HOLD_HAS_READ = 128, /* of a queue */
     CUMP_HOLD_MAIN = 256,     /* of a pool's or a worker's owner, or a stream's or a mailbox's caller */
+    CUMP_HOLD_LENDER = 512,   /* of a loan, until its lender has seen that it has no other */
 };
 
 struct cump_hold {
@@ -157,7 +158,6 @@ struct cump_member {
     int32_t pid;          /* keeper, atomic; 0 while unknown */
     uint32_t end;         /* atomic: the member, its parent, or the keeper once it is dead */
     uint32_t is_worker;   /* keeper: cump started it, so any end but a clean exit is a failure */
-    uint32_t loans_ended; /* atomic hint that one of its loans was freed */
     uint32_t has_janitor; /* member, atomic */
     uint32_t swept_epoch; /* member, atomic: the last `retire_epoch` that it has acted on */
     uint64_t
@@ -165,7 +165,8 @@ struct cump_member {
     uint64_t fencing_bytes;          /* member, atomic hint: GPU memory released but for its fence */
     struct cump_condition condition; /* wakes its janitor */
     struct cump_list quiet_sets,
-        untended_sets; /* its wait sets with sockets; the janitor sees to the second */
+        untended_sets;            /* its wait sets with sockets; the janitor sees to the second */
+    struct cump_list ended_loans; /* its own, which nobody else holds any more */
 };
 
 enum {
@@ -271,7 +272,11 @@ struct cump_block {
  * with a copy. */
 struct cump_loan {
     struct cump_object object;
-    uint32_t carriers; /* holds by messages and tickets: readers still to come */
+    uint32_t carriers;  /* holds by messages and tickets: readers still to come */
+    uint32_t borrowers; /* all holds but its lender's */
+    cump_ref lender;    /* while that has its hold */
+    struct cump_link in_ended;
+    struct cump_release *release; /* fixed; for its lender alone to follow */
     struct cump_loan_terms {
         cump_id lender;
         uint64_t allocation, allocation_size; /* the address is the lender's */

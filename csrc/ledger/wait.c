@@ -13,6 +13,7 @@
 
 #define STALL_GRACE (500 * CUMP_MS)
 #define YIELD_AFTER (5 * CUMP_US)
+#define LONGEST_POLL (4 * CUMP_MS)
 #define LONG_YIELD CUMP_MS
 #define SPINLESS_TIME (100 * CUMP_MS)
 
@@ -59,6 +60,11 @@ int cump_cpu_count(void)
         CUMP_STORE(cached, count);
     }
     return count;
+}
+
+int64_t cump_poll_interval(int64_t waited)
+{
+    return CUMP_MIN(CUMP_SHORTEST_POLL + waited / 16, LONGEST_POLL);
 }
 
 bool cump_wait_is_interrupted(struct cump_wait *wait)

@@ -12,6 +12,7 @@
 /* Whoever should wake a waiter may die first, so no wait is longer than this. */
 #define CUMP_RECHECK (100 * CUMP_MS)
 #define CUMP_IDLE_RECHECK CUMP_SECOND /* for threads that wait all day */
+#define CUMP_SHORTEST_POLL (5 * CUMP_US)
 
 #define CUMP_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define CUMP_MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -36,6 +37,9 @@ int64_t cump_now(void);
 void cump_sleep(int64_t duration);
 void cump_cpu_relax(void);
 int cump_cpu_count(void);
+
+/* How long to sleep between two looks at something that has been polled for `waited`. */
+int64_t cump_poll_interval(int64_t waited);
 
 bool cump_wait_is_interrupted(struct cump_wait *wait);
 

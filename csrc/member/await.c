@@ -1,15 +1,8 @@
 #include "await.h"
 
 #define SPIN (100 * CUMP_US)
-#define POLL_SPIN (5 * CUMP_US)
 #define POLL_SPIN_FOR (1500 * CUMP_US) /* about one turn of another process on the GPU */
-#define LONGEST_POLL (4 * CUMP_MS)
 #define CHECK_INTERVAL (20 * CUMP_MS)
-
-int64_t cump_poll_interval(int64_t waited)
-{
-    return CUMP_MIN(POLL_SPIN + waited / 16, LONGEST_POLL);
-}
 
 /* Says whether a signal came. */
 static bool pass_time(struct cump_condition *condition, uint32_t seen, bool is_polling, int64_t waited,
@@ -18,7 +11,7 @@ static bool pass_time(struct cump_condition *condition, uint32_t seen, bool is_p
     /* A peer that is keeping up answers sooner than a futex could wake this thread. */
     enum cump_spin spin = CUMP_NOT_SPUN;
     if (waited < (is_polling ? POLL_SPIN_FOR : SPIN))
-        spin = cump_condition_spin(condition, seen, is_polling ? POLL_SPIN : SPIN);
+        spin = cump_condition_spin(condition, seen, is_polling ? CUMP_SHORTEST_POLL : SPIN);
     if (spin == CUMP_NOTIFIED || (spin == CUMP_SILENT && is_polling))
         return false;
     int64_t nap = is_polling ? cump_poll_interval(waited) : CUMP_MAX(wait->recheck, CUMP_RECHECK);

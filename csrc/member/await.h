@@ -9,7 +9,4 @@
 int cump_await_condition(struct cump_condition *condition, bool is_polling, int64_t *since,
                          struct cump_wait *wait);
 
-/* How long to sleep between two looks at something that has been polled for `waited`. */
-int64_t cump_poll_interval(int64_t waited);
-
 #endif

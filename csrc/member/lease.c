@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "flight.h"
 #include "index.h"
 #include "ledger/allocator.h"
 
@@ -22,14 +23,55 @@ struct cump_lease *cump_lease_new(void)
     return lease;
 }
 
-void cump_lease_free(struct cump_lease *lease)
+static void free_lists(struct cump_lease *lease)
 {
-    if (!lease)
-        return;
-    free(lease->shared);
+    cump_ranges_clear(&lease->shared);
     free(lease->streams);
     free(lease->fences);
+}
+
+void cump_lease_free(struct cump_lease *lease)
+{
+    if (lease)
+        free_lists(lease);
     free(lease);
+}
+
+static bool has_passed_fence(struct cump_release *release, bool is_thorough)
+{
+    (void)is_thorough;
+    struct cump_lease *lease = (struct cump_lease *)release;
+    return lease->fenced_by->has_passed_fence(lease);
+}
+
+static void finish(struct cump_release *release)
+{
+    struct cump_lease *lease = (struct cump_lease *)release;
+    if (lease->finish)
+        lease->finish(lease);
+    free_lists(lease);
+}
+
+static bool fence(struct cump_release *release)
+{
+    struct cump_lease *lease = (struct cump_lease *)release;
+    bool is_set = lease->fenced_by->fence(lease);
+    release->needs_drain = CUMP_LOAD(lease->needs_drain);
+    return is_set;
+}
+
+static bool drain(const struct cump_release *list)
+{
+    return ((const struct cump_lease *)list)->fenced_by->drain(list);
+}
+
+static const struct cump_release_ops lease_ops = {has_passed_fence, finish, fence, drain};
+
+void cump_lease_discard(struct cump_lease *lease)
+{
+    lease->release.ops = &lease_ops;
+    lease->release.hold = lease->hold;
+    cump_release_begin(&lease->release);
 }
 
 void cump_lease_bind(struct cump_lease *lease, cump_ref hold)
@@ -130,7 +172,7 @@ int cump_lease_activate(struct cump_lease **lease, struct cump_wait *wait)
         pthread_mutex_unlock(&leases.lock);
     }
     if (*lease != fresh)
-        cump_release_begin(fresh); /* nobody has seen its memory, so there is nothing to fence */
+        cump_lease_discard(fresh); /* nobody has seen its memory, so there is nothing to fence */
     return status;
 }
 
@@ -168,17 +210,21 @@ void cump_lease_release(struct cump_lease *lease)
         lease->next->previous = lease->previous;
     pthread_mutex_unlock(&leases.lock);
 
-    if (lease->state == CUMP_LEASE_VOID) {
+    if (lease->is_void) {
         cump_lease_free(lease);
         return;
     }
     lease->fenced_by = find_fence(lease);
     if (lease->fenced_by) {
-        lease->state = lease->fenced_by->fence(lease) ? CUMP_LEASE_FENCED : CUMP_LEASE_PARKED;
-        if (lease->state == CUMP_LEASE_PARKED)
-            lease->since = cump_now();
+        struct cump_release *release = &lease->release;
+        release->stage = lease->fenced_by->fence(lease) ? CUMP_RELEASE_FENCED : CUMP_RELEASE_PARKED;
+        release->since = release->stage == CUMP_RELEASE_PARKED ? cump_now() : 0;
+        release->bytes = lease->size;
+        release->needs_drain = CUMP_LOAD(lease->needs_drain);
+        release->is_in_gpu_arena =
+            lease->memory != &cump_host_memory && cump_ref_kind(cump_lease_ref(lease)) != CUMP_LOAN;
     }
-    cump_release_begin(lease);
+    cump_lease_discard(lease);
 }
 
 struct cump_lease *cump_lease_find(const void *address)
@@ -191,18 +237,10 @@ struct cump_lease *cump_lease_find(const void *address)
     return lease;
 }
 
-static bool covers(const struct cump_lease *lease, const char *start, const char *end)
-{
-    for (uint32_t i = 0; i < lease->shared_count && !lease->is_shared; i++)
-        if (lease->shared[i].start <= start && end <= lease->shared[i].end)
-            return true;
-    return lease->is_shared;
-}
-
 bool cump_lease_is_shared(struct cump_lease *lease, const void *address)
 {
     pthread_mutex_lock(&leases.lock);
-    bool is_shared = covers(lease, address, (const char *)address + 1);
+    bool is_shared = lease->is_shared || cump_ranges_contain(&lease->shared, address);
     pthread_mutex_unlock(&leases.lock);
     return is_shared;
 }
@@ -213,15 +251,8 @@ int cump_lease_mark_shared(struct cump_lease *lease, const char *start, uint64_t
     pthread_mutex_lock(&leases.lock);
     if (start == lease->base && bytes == lease->size)
         lease->is_shared = true;
-    if (!covers(lease, start, start + bytes)) {
-        struct cump_range *ranges = realloc(lease->shared, (lease->shared_count + 1) * sizeof *ranges);
-        if (ranges) {
-            ranges[lease->shared_count++] = (struct cump_range){start, start + bytes};
-            lease->shared = ranges;
-        } else {
-            status = cump_status_of_errno("realloc");
-        }
-    }
+    if (!lease->is_shared)
+        status = cump_ranges_add(&lease->shared, start, start + bytes);
     pthread_mutex_unlock(&leases.lock);
     return status;
 }
@@ -250,7 +281,7 @@ int cump_lease_add_stream(struct cump_lease *lease, int ordinal, void *stream)
 static bool is_inherited(const struct cump_lease *lease)
 {
     bool is_on_device = lease->memory && lease->memory != &cump_host_memory;
-    return lease->hold && lease->state == CUMP_LEASE_IN_USE && !is_on_device &&
+    return lease->hold && !lease->is_void && !is_on_device &&
            !cump_rules[cump_ref_kind((cump_ref)lease->object)]->is_private;
 }
 
@@ -319,7 +350,7 @@ static void resume_child(void)
         if (leases.child && is_inherited(lease)) {
             lease->hold = lease->child_hold;
         } else {
-            lease->state = CUMP_LEASE_VOID;
+            lease->is_void = true;
             cump_index_remove(lease);
         }
     }

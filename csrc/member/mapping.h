@@ -8,6 +8,7 @@
 
 struct cump_lease;
 struct cump_memory;
+struct cump_release;
 
 struct cump_mapping {
     cump_id segment; /* atomic; 0 if there is none. Stored after the other fields, and cleared before */
@@ -32,7 +33,7 @@ struct cump_memory_ops {
     bool (*fence)(struct cump_lease *lease);
     /* Stands in for the fences of a list of leases, by waiting for that work. It may hold other threads up.
      */
-    bool (*drain)(const struct cump_lease *leases);
+    bool (*drain)(const struct cump_release *leases);
     bool (*has_passed_fence)(struct cump_lease *lease);
     /* Whether work queued on it will never run. */
     bool (*is_broken)(struct cump_memory *memory);

@@ -21,7 +21,7 @@ struct cump_lease *cump_py_lease(struct cump_state *state, PyObject *handle)
 {
     if (!cump_py_is_handle(state, Py_TYPE(handle)))
         PyErr_Format(PyExc_TypeError, "%R is not one of cump's handles", handle);
-    else if (lease_of(handle)->state == CUMP_LEASE_VOID)
+    else if (lease_of(handle)->is_void)
         PyErr_SetString(state->DomainError, "this handle was left behind by a fork");
     else
         return lease_of(handle);
@@ -64,7 +64,7 @@ PyObject *cump_py_issue_ticket(PyObject *self, PyObject *stand_in)
     int status;
     if (PyErr_Occurred())
         return NULL;
-    if (!lease_of(self) || !lease_of(self)->object || lease_of(self)->state != CUMP_LEASE_IN_USE)
+    if (!lease_of(self) || !lease_of(self)->object || lease_of(self)->is_void)
         return PyErr_Format(cump_state_of(self)->DeviceError,
                             "this memory cannot be shared between processes");
     CUMP_RUN(&call, status, cump_handle_issue_ticket(lease_of(self), stand_in_id, &ticket, &call.wait));

@@ -13,6 +13,7 @@
 #endif
 #include <numpy/arrayobject.h>
 
+#include "channel/transport.h"
 #include "memory/cuda/gpu.h"
 
 /* The Python objects that C needs, each set by name through configure(). */

@@ -155,7 +155,7 @@ static int add_snapshot(struct cump_packer *packer, const struct source *source)
 static int add_reference(struct cump_packer *packer, struct source *source, struct cump_lease *lease,
                          uint64_t offset)
 {
-    if (!lease->object || lease->state != CUMP_LEASE_IN_USE)
+    if (!lease->object || lease->is_void)
         return fail(packer, CUMP_FAIL(CUMP_DEVICE, "this tensor's memory cannot be shared between processes; "
                                                    "send a snapshot, with share=False"));
     bool would_move = packer->target && source->flags & CUMP_PART_MOVABLE && packer->target != source->memory;

@@ -77,9 +77,11 @@ static int check_sources(const struct cump_packer *packer)
 static int fill(struct cump_packer *packer, struct cump_outgoing *outgoing)
 {
     struct cump_wait *wait = &packer->call->wait;
+    struct cump_destination destination = {outgoing->payload, outgoing->payload_count,
+                                           &outgoing->flight->signal, outgoing->may_use_team};
     int status = check_sources(packer);
     if (status == CUMP_OK)
-        status = cump_transfer(outgoing, (struct cump_copy *)packer->copies.data,
+        status = cump_transfer(&destination, (struct cump_copy *)packer->copies.data,
                                packer->copies.used / sizeof(struct cump_copy), wait);
     if (status == CUMP_OK)
         status = check_sources(packer);
@@ -94,7 +96,7 @@ static int reserve_and_fill(struct cump_packer *packer, struct cump_outgoing *ou
     int status = cump_send_reserve(outgoing, &packer->call->wait);
     if (status < 0)
         return status;
-    outgoing->flight->keepalive = *keepalive;
+    outgoing->flight->release.keepalive = *keepalive;
     *keepalive = NULL;
     status = fill(packer, outgoing);
     if (status < 0)

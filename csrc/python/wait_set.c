@@ -41,7 +41,7 @@ static void dealloc(PyObject *object)
 static struct cump_lease *lease_of(PyObject *self)
 {
     struct cump_lease *lease = ((struct wait_set *)self)->lease;
-    if (lease->state != CUMP_LEASE_VOID)
+    if (!lease->is_void)
         return lease;
     PyErr_SetString(cump_state_of(self)->DomainError, "a forked child cannot take over its parent's wait");
     return NULL;
@@ -119,7 +119,7 @@ static PyObject *get_descriptor(PyObject *self, PyObject *unused)
 static PyObject *is_inherited(PyObject *self, void *closure)
 {
     (void)closure;
-    return PyBool_FromLong(((struct wait_set *)self)->lease->state == CUMP_LEASE_VOID);
+    return PyBool_FromLong(((struct wait_set *)self)->lease->is_void);
 }
 
 static PyMethodDef methods[] = {{"add", add, METH_VARARGS, NULL},

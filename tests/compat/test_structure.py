@@ -28,8 +28,6 @@ LAYERS = [
 C_LAYERS = ["ledger", "member", "memory", "channel", "pool", "python"]
 C_MAY_INCLUDE = {folder: C_LAYERS[: place + 1] for place, folder in enumerate(C_LAYERS)}
 C_MAY_INCLUDE["keeper"] = ["ledger", "member", "channel", "pool", "keeper"]
-# The files that may include from a later folder.
-C_UNCHECKED = ["ledger/graph.c", "member/await.c", "member/lease.c", "member/release.c", "memory/cuda/gpu.h"]
 
 # The first have an underscore only to avoid clashes, and the second have none but are undocumented.
 DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace"}
@@ -220,7 +218,7 @@ def test_c_folders_include_one_way():
         for header in re.findall(r'^#\s*include "(.+)"', (root / source).read_text(), re.MULTILINE):
             beside = (root / source).parent / header
             found = (beside if beside.exists() else root / header).resolve().relative_to(root.resolve())
-            if found.parts[0] not in C_MAY_INCLUDE[source.parts[0]] and str(source) not in C_UNCHECKED:
+            if found.parts[0] not in C_MAY_INCLUDE[source.parts[0]]:
                 upward.append(f"{source}: {header}")
     assert not upward
 

@@ -69,7 +69,7 @@ int take(struct cump_receipt *receipt, uint64_t *serial, struct cump_wait *wait)
 int get(struct cump_lease *queue, uint64_t *serial, struct cump_wait *wait);
 struct cump_lease *new_queue(uint64_t maxsize, uint32_t flags);
 int new_block(uint64_t serial, uint64_t bytes, struct cump_lease **lease);
-int new_loan(struct cump_lease **lease); /* its record, with no GPU behind it */
+int new_loan(struct cump_lease **lease, void *keepalive); /* its record, with no GPU behind it */
 void check_round_trip(void);
 
 /* The tests. */

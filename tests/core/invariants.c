@@ -7,7 +7,7 @@
 
 /* What points at one object. */
 struct tally {
-    uint32_t refs, producers, bystanders, carriers, senders, subscriptions;
+    uint32_t refs, producers, bystanders, carriers, lenders, senders, subscriptions;
     uint64_t reserved, reserved_bytes;
 };
 
@@ -70,6 +70,7 @@ static void tally_hold(const struct cump_hold *hold)
     tally->refs++;
     tally->producers += (hold->flags & CUMP_HOLD_PRODUCER) != 0;
     tally->bystanders += (hold->flags & CUMP_HOLD_BYSTANDER) != 0;
+    tally->lenders += (hold->flags & CUMP_HOLD_LENDER) != 0;
     tally->senders += (hold->flags & CUMP_HOLD_SENDING) != 0;
     tally->carriers += owner == CUMP_MESSAGE || hold->flags & CUMP_HOLD_TICKET;
 }
@@ -171,6 +172,28 @@ static void check_message(cump_ref ref)
     CHECK(tally->senders == (message->signal.serial != 0) || (tally->senders == 1 && !message->is_lost));
 }
 
+static void check_loan(cump_ref ref)
+{
+    const struct cump_loan *loan = CUMP_LOAN_AT(ref);
+    const struct tally *tally = tally_of(ref);
+    CHECK(loan->carriers == tally->carriers && loan->borrowers == tally->refs - tally->lenders);
+    CHECK(tally->lenders == (loan->lender != 0));
+}
+
+static void check_ended_loans(void)
+{
+    const size_t link = offsetof(struct cump_loan, in_ended);
+    uint32_t ended = 0;
+    EACH_LIVE (member, CUMP_MEMBER) {
+        ended += check_list(&CUMP_MEMBER_AT(member)->ended_loans, CUMP_LOAN, link);
+        EACH_LISTED (loan, &CUMP_MEMBER_AT(member)->ended_loans, link)
+            CHECK(CUMP_LOAN_AT(loan)->lender == member && CUMP_LOAN_AT(loan)->borrowers == 0);
+    }
+    EACH_LIVE (loan, CUMP_LOAN)
+        ended -= CUMP_LOAN_AT(loan)->borrowers == 0;
+    CHECK(ended == 0);
+}
+
 static void check_object(cump_ref ref)
 {
     enum cump_kind kind = cump_ref_kind(ref);
@@ -183,7 +206,7 @@ static void check_object(cump_ref ref)
     if (kind == CUMP_MESSAGE)
         check_message(ref);
     if (kind == CUMP_LOAN)
-        CHECK(CUMP_LOAN_AT(ref)->carriers == tally_of(ref)->carriers);
+        check_loan(ref);
 }
 
 static void check_graph(void)
@@ -198,6 +221,7 @@ static void check_graph(void)
             holds += tally_list(ref);
     CHECK(holds == count_live(CUMP_HOLD));
     tally_counted_links();
+    check_ended_loans();
     check_waiters();
     check_pools();
     for (enum cump_kind kind = CUMP_QUEUE; kind < CUMP_KINDS; kind++)

@@ -1,6 +1,10 @@
 /* put and get as the extension module makes them, with payloads that can be checked anywhere. */
 #include "harness.h"
 
+#include <stdlib.h>
+
+#include "memory/loan.h"
+
 #define WORDS_CHECKED 512U /* of a large payload, evenly spread */
 
 static uint64_t word_at(uint64_t serial, uint64_t index)
@@ -104,19 +108,22 @@ int new_block(uint64_t serial, uint64_t bytes, struct cump_lease **lease)
     return status;
 }
 
-int new_loan(struct cump_lease **lease)
+int new_loan(struct cump_lease **lease, void *keepalive)
 {
+    struct cump_loan_terms terms = {.lender = cump_record_id(cump_self)};
+    struct cump_release *release = malloc(sizeof *release);
     cump_ref hold = 0;
-    MUST(cump_release_lock(PATIENTLY));
-    int status = cump_object_create(CUMP_LOAN, cump_self, &hold);
-    if (status < 0)
-        return cump_graph_finish(status);
-    *lease = cump_lease_new();
-    CHECK(*lease);
-    cump_lease_bind(*lease, hold);
-    CUMP_LOAN_AT((cump_ref)(*lease)->object)->terms.lender = cump_record_id(cump_self);
-    cump_graph_unlock();
-    cump_lease_list(*lease);
+    int status = release ? cump_lease_begin(lease, PATIENTLY) : cump_status_of_errno("malloc");
+    if (status == CUMP_OK) {
+        status = cump_loan_create(&terms, release, &hold);
+        status = cump_lease_finish(status, hold, lease, PATIENTLY);
+    }
+    if (status < 0) {
+        free(release);
+        return status;
+    }
+    release->keepalive = keepalive;
+    cump_release_begin(release);
     return CUMP_OK;
 }
 

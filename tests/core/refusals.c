@@ -24,6 +24,11 @@ static int make_flag(struct cump_lease **lease)
     return cump_handle_new_flag(lease, PATIENTLY);
 }
 
+static int make_loan(struct cump_lease **lease)
+{
+    return new_loan(lease, NULL);
+}
+
 static int make_block(struct cump_lease **lease)
 {
     return new_block(1, CUMP_ALIGNMENT, lease);
@@ -110,7 +115,7 @@ static const struct limit {
     {"references", CUMP_MAX_HOLDS, make_handle, put_with_few_holds},
     {"subscriptions", CUMP_MAX_SUBSCRIPTIONS, make_subscription, publish_to_all},
     {"segments", CUMP_MAX_SEGMENTS, make_segment, NULL},
-    {"lent tensors", CUMP_MAX_LOANS, new_loan, NULL},
+    {"lent tensors", CUMP_MAX_LOANS, make_loan, NULL},
 };
 
 static void reach_limit(const struct limit *limit)

@@ -356,7 +356,7 @@ void scene_set(const struct scenario *scenario)
     }
     MUST(new_block(SHARED_SERIAL, 2 * KIB, &scene.attachments[BLOCK]));
     MUST(cump_handle_new_flag(&scene.attachments[FLAG], PATIENTLY));
-    MUST(new_loan(&scene.attachments[LOAN]));
+    MUST(new_loan(&scene.attachments[LOAN], NULL));
     scene.attachments[OTHER_QUEUE] = new_queue(0, 0);
     for (unsigned i = 0; i < scenario->messages; i++)
         MUST(send_plain());

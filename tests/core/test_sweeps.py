@@ -15,7 +15,6 @@ REACHED = {
     "get": {"calloc", "pthread_create"},
     "grow": {"memfd_create", "fallocate", "mmap", "sendmsg", "recvmsg", "poll"},
     "map": {"mmap", "sendmsg", "recvmsg"},
-    "share": {"realloc"},
     "tickets": {"fallocate", "sendmsg"},
     "fork": {"socket", "connect", "accept4", "getsockopt"},
 }

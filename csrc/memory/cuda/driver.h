@@ -157,7 +157,7 @@ void cump_captures_resume_child(void);
 
 /* fence.c */
 bool cump_fence_set(struct cump_lease *lease);
-bool cump_fence_drain(const struct cump_lease *leases);
+bool cump_fence_drain(const struct cump_release *leases);
 bool cump_fence_has_passed(struct cump_lease *lease);
 
 /* gather.c: queues copies within one GPU, in as few launches as it can. */

@@ -104,10 +104,11 @@ bool cump_fence_set(struct cump_lease *lease)
     return is_set;
 }
 
-bool cump_fence_drain(const struct cump_lease *leases)
+bool cump_fence_drain(const struct cump_release *leases)
 {
     uint64_t ordinals = 0;
-    for (const struct cump_lease *lease = leases; lease; lease = lease->next) {
+    for (const struct cump_release *release = leases; release; release = release->next) {
+        const struct cump_lease *lease = (const struct cump_lease *)release;
         for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu; gpu = cump_gpu_after(gpu))
             if (!(ordinals >> gpu->memory.ordinal & 1) && may_be_reading(gpu, lease->memory))
                 ordinals |= 1ULL << gpu->memory.ordinal;

@@ -3,7 +3,8 @@
 #ifndef CUMP_GPU_H
 #define CUMP_GPU_H
 
-#include "channel/transport.h"
+#include "member/lease.h"
+#include "memory/payload.h"
 
 #define CUMP_MAX_CURRENT_STREAMS 8
 
@@ -58,8 +59,8 @@ struct cump_copy {
     uint64_t offset;
 };
 
-/* Fills a reserved outgoing. Host sources are read before this returns, GPU sources when its signal lands. */
-int cump_transfer(struct cump_outgoing *outgoing, const struct cump_copy *copies, size_t count,
+/* Fills a reserved message. Host sources are read before this returns, GPU sources when its signal lands. */
+int cump_transfer(const struct cump_destination *destination, const struct cump_copy *copies, size_t count,
                   struct cump_wait *wait);
 
 /* Memory for this process's own use, whether or not the platform can share it. */

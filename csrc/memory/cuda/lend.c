@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "memory/loan.h"
 #include "memory/supply.h"
 
 #define KEEP_OPEN (100 * CUMP_MS)
@@ -185,29 +186,23 @@ int cump_loan_make(struct cump_memory *memory, const char *start, uint64_t bytes
     int status = draft_terms(cump_gpu_of(memory), start, bytes, &terms);
     if (status < 0)
         return status;
-    struct cump_lease *watch = cump_lease_new();
-    *loan = cump_lease_new();
-    status = watch && *loan ? cump_release_lock(wait) : CUMP_NO_MEMORY;
+    struct cump_release *release = malloc(sizeof *release);
+    if (!release)
+        return cump_status_of_errno("malloc");
+    status = cump_lease_begin(loan, wait);
     if (status == CUMP_OK) {
         status = cump_memory_enrol(memory);
+        terms.arena = CUMP_LOAD(memory->arena);
         if (status == CUMP_OK)
-            status = cump_object_create(CUMP_LOAN, cump_self, &hold);
-        if (status == CUMP_OK) {
-            terms.arena = memory->arena;
-            CUMP_LOAN_AT(CUMP_HOLD_AT(hold)->target)->terms = terms;
-            cump_lease_bind(*loan, hold);
-        }
-        cump_graph_finish(status);
+            status = cump_loan_create(&terms, release, &hold);
+        status = cump_lease_finish(status, hold, loan, wait);
     }
-    if (status != CUMP_OK) {
-        cump_lease_free(watch);
-        cump_lease_free(*loan);
-        *loan = NULL;
+    if (status < 0) {
+        free(release);
         return status;
     }
-    cump_lease_list(*loan);
-    *watch = (struct cump_lease){.state = CUMP_LEASE_LENT, .object = (*loan)->object, .keepalive = keepalive};
-    cump_release_begin(watch);
+    release->keepalive = keepalive;
+    cump_release_begin(release);
     return CUMP_OK;
 }
 

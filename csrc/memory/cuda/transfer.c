@@ -32,15 +32,15 @@ static int list_streams(const struct cump_copy *copies, size_t count, struct str
 }
 
 /* The extents that go from one source and stream into one block. */
-static size_t select_extents(const struct cump_outgoing *outgoing, const struct cump_copy *copies,
+static size_t select_extents(const struct cump_destination *destination, const struct cump_copy *copies,
                              size_t count, const struct cump_copy *like, struct cump_extent *extents)
 {
     size_t selected = 0;
     for (const struct cump_copy *copy = copies; copy < copies + count; copy++)
         if (copy->bytes > 0 && copy->payload == like->payload && copy->source == like->source &&
             (copy->source == &cump_host_memory || copy->stream == like->stream))
-            extents[selected++] = (struct cump_extent){outgoing->payload[copy->payload].base + copy->offset,
-                                                       copy->from, copy->bytes};
+            extents[selected++] = (struct cump_extent){
+                destination->payload[copy->payload].base + copy->offset, copy->from, copy->bytes};
     return selected;
 }
 
@@ -112,7 +112,7 @@ static int close_stream(struct cump_gpu *gpu, CUstream stream, const struct cump
 }
 
 struct job {
-    struct cump_outgoing *outgoing;
+    const struct cump_destination *destination;
     const struct cump_copy *copies;
     size_t count;
     struct cump_extent *extents; /* scratch, as long as `copies` */
@@ -122,10 +122,10 @@ static int feed_stream(const struct job *job, struct cump_gpu *gpu, const struct
                        CUstream stream)
 {
     int status = CUMP_OK;
-    for (uint32_t i = 0; i < job->outgoing->payload_count && status == CUMP_OK; i++) {
-        const struct cump_payload *payload = &job->outgoing->payload[i];
+    for (uint32_t i = 0; i < job->destination->payload_count && status == CUMP_OK; i++) {
+        const struct cump_payload *payload = &job->destination->payload[i];
         struct cump_copy like = {.source = &gpu->memory, .stream = stream, .payload = i};
-        size_t count = select_extents(job->outgoing, job->copies, job->count, &like, job->extents);
+        size_t count = select_extents(job->destination, job->copies, job->count, &like, job->extents);
         if (count > 0 && payload->memory == &cump_host_memory) {
             cump_gpu_pin(gpu, payload->mapping);
             status = queue_copies(DOWNLOAD, stream, job->extents, count);
@@ -138,7 +138,7 @@ static int feed_stream(const struct job *job, struct cump_gpu *gpu, const struct
 
 static int run_stream(const struct job *job, const struct streams *streams, uint32_t i)
 {
-    const struct cump_signal *signal = &job->outgoing->flight->signal;
+    const struct cump_signal *signal = job->destination->signal;
     struct cump_gpu *gpu = cump_gpu_of(streams->gpus[i]);
     struct cump_scope scope;
     int status = cump_scope_enter_stream(&scope, gpu, streams->handles[i]);
@@ -161,7 +161,7 @@ static int run_stream(const struct job *job, const struct streams *streams, uint
 
 static int run(const struct job *job, struct cump_wait *wait)
 {
-    struct cump_signal *signal = &job->outgoing->flight->signal;
+    struct cump_signal *signal = job->destination->signal;
     struct streams streams;
     int status = list_streams(job->copies, job->count, &streams);
     if (status == CUMP_OK && streams.count > 0)
@@ -173,12 +173,12 @@ static int run(const struct job *job, struct cump_wait *wait)
         else
             cump_signal_land(signal, i);
     }
-    for (uint32_t i = 0; i < job->outgoing->payload_count && status == CUMP_OK; i++) {
-        struct cump_memory *memory = job->outgoing->payload[i].memory;
+    for (uint32_t i = 0; i < job->destination->payload_count && status == CUMP_OK; i++) {
+        struct cump_memory *memory = job->destination->payload[i].memory;
         struct cump_copy like = {.source = &cump_host_memory, .payload = i};
-        size_t count = select_extents(job->outgoing, job->copies, job->count, &like, job->extents);
+        size_t count = select_extents(job->destination, job->copies, job->count, &like, job->extents);
         if (memory == &cump_host_memory)
-            cump_host_copy(job->extents, count, job->outgoing->may_use_team);
+            cump_host_copy(job->extents, count, job->destination->may_use_team);
         else if (count > 0)
             status = copy_and_wait(cump_gpu_of(memory), UPLOAD, NULL, job->extents, count);
     }
@@ -186,11 +186,12 @@ static int run(const struct job *job, struct cump_wait *wait)
     return status;
 }
 
-int cump_transfer(struct cump_outgoing *outgoing, const struct cump_copy *copies, size_t count,
+int cump_transfer(const struct cump_destination *destination, const struct cump_copy *copies, size_t count,
                   struct cump_wait *wait)
 {
     struct cump_extent few[INLINE_EXTENTS];
-    struct job job = {outgoing, copies, count, count <= INLINE_EXTENTS ? few : malloc(count * sizeof *few)};
+    struct job job = {destination, copies, count,
+                      count <= INLINE_EXTENTS ? few : malloc(count * sizeof *few)};
     if (!job.extents)
         return cump_status_of_errno("malloc");
     int status = run(&job, wait);

@@ -1,6 +1,9 @@
-#include "lease.h"
+#include "flight.h"
+
+#include <stdlib.h>
 
 #define POLL_INTERVAL (100 * CUMP_US)
+#define SUSPECT_AFTER (50 * CUMP_MS) /* a flight this old has its GPU checked */
 
 static struct {
     pthread_mutex_t lock;
@@ -79,4 +82,32 @@ void cump_signals_resume_child(void)
     pthread_mutex_init(&signals.lock, NULL);
     for (uint32_t word = 0; word < CUMP_READY_WORDS; word++)
         signals.awaited[word] = 0;
+}
+
+static bool is_over(struct cump_release *release, bool is_thorough)
+{
+    const struct cump_signal *signal = &((struct cump_flight *)release)->signal;
+    return cump_signal_has_landed(signal, cump_self) ||
+           (is_thorough && cump_now() - release->since > SUSPECT_AFTER && cump_signal_is_doomed(signal));
+}
+
+static const struct cump_release_ops flight_ops = {.has_waited = is_over};
+
+struct cump_flight *cump_flight_new(void)
+{
+    struct cump_flight *flight = malloc(sizeof *flight);
+    if (flight)
+        *flight = (struct cump_flight){.release.ops = &flight_ops};
+    else
+        cump_status_explain("malloc failed");
+    return flight;
+}
+
+void cump_flight_end(struct cump_flight *flight)
+{
+    if (flight->signal.serial) {
+        flight->release.stage = CUMP_RELEASE_IN_FLIGHT;
+        flight->release.since = cump_now();
+    }
+    cump_release_begin(&flight->release);
 }
