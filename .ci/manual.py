@@ -18,13 +18,14 @@ def on_files(files, config):
     examples = sorted(path.name for path in (ROOT / "examples").iterdir() if path.is_file())
     made = {
         "index.md": README.replace("](docs/", "](").replace("](examples)", "](examples/index.md)"),
+        "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text().replace("](docs/", "]("),
         "examples/index.md": "# Examples\n\n" + "".join(f"- [{name}]({name})\n" for name in examples),
     }
     for name, text in made.items():
         files.append(File.generated(config, name, content=text))
     for name in ("LICENSE", *(f"examples/{name}" for name in examples)):
         files.append(File.generated(config, name, abs_src_path=str(ROOT / name)))
-    config.nav.append({"Examples": "examples/index.md"})
+    config.nav += [{"Examples": "examples/index.md"}, {"Changelog": "CHANGELOG.md"}]
 
 
 def on_page_markdown(markdown, **_):

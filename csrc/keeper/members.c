@@ -156,7 +156,7 @@ static bool read_wait_status(const struct cump_client *client, int *wait_status)
 {
     struct cump_process_state state;
     struct exit_report report = {.mask = REPORT_HAS_STATUS};
-    if (cump_process_read(client->pid, &state) && state.has_ended)
+    if (cump_process_read(client->pid, &state) && state.has_ended && state.wait_status >= 0)
         *wait_status = state.wait_status;
     else if (ioctl(client->pidfd, GET_EXIT_REPORT, &report) == 0 && report.mask & REPORT_HAS_STATUS)
         *wait_status = report.wait_status;

@@ -14,7 +14,8 @@ static int join(struct cump_client *client, struct cump_packet *packet)
     struct ucred peer;
     socklen_t size = sizeof peer;
     uint32_t role = (uint32_t)packet->values[0];
-    uint64_t pid_namespace = cump_pid_namespace();
+    uint32_t our_namespace = cump_pid_namespace();
+    uint32_t their_namespace = (uint32_t)packet->values[1];
     if (getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) < 0)
         return cump_status_of_errno("the keeper's getsockopt");
     if (peer.uid != geteuid())
@@ -24,7 +25,9 @@ static int join(struct cump_client *client, struct cump_packet *packet)
                          "the domain has another layout version (%u, not %u) or C library; "
                          "use one build of cump in all its processes",
                          CUMP_LAYOUT_VERSION, packet->version);
-    if (peer.pid <= 0 || (pid_namespace && packet->values[1] && packet->values[1] != pid_namespace))
+    if (peer.pid == getpid()) /* older gVisor names whoever asks, so the member's word must do */
+        peer.pid = (pid_t)(packet->values[1] >> 32);
+    if (peer.pid <= 0 || (our_namespace && their_namespace && their_namespace != our_namespace))
         return CUMP_FAIL(CUMP_DOMAIN,
                          "the domain is in another PID namespace, across which its lock is "
                          "unsafe; run all its processes in one container, or share the namespace");

@@ -150,9 +150,10 @@ static int start_keeper(const struct cump_join *join)
 static int introduce(int socket, enum cump_role role, cump_ref *member, int *ledger_fd,
                      struct cump_wait *wait)
 {
-    struct cump_packet packet = {
-        .code = CUMP_JOIN,
-        .values = {role | (uint64_t)*member << 32, cump_pid_namespace(), cump_ledger_abi()}};
+    struct cump_packet packet = {.code = CUMP_JOIN,
+                                 .values = {role | (uint64_t)*member << 32,
+                                            (uint64_t)getpid() << 32 | cump_pid_namespace(),
+                                            cump_ledger_abi()}};
     int status = exchange(socket, &packet, -1, ledger_fd, wait);
     *member = (cump_ref)packet.values[0];
     return status < 0 ? status : status_of_reply(&packet);
@@ -300,12 +301,21 @@ bool cump_member_has_lost_keeper(void)
     return CUMP_LOAD(line.standing) == KEEPER_LOST;
 }
 
+/* Older gVisor shows a hang-up only as something to read, which turns out to be nothing. */
+static bool is_hung_up(int socket)
+{
+    char byte;
+    struct pollfd watched = {.fd = socket, .events = POLLIN};
+    return poll(&watched, 1, 0) > 0 &&
+           (watched.revents != POLLIN || recv(socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 0);
+}
+
 int cump_member_check_keeper(void)
 {
-    struct pollfd watched = {.fd = cump_descriptor_get(&line.socket)};
-    bool is_suspect = watched.fd < 0 || poll(&watched, 1, 0) > 0;
+    int socket = cump_descriptor_get(&line.socket);
+    bool is_suspect = socket < 0 || is_hung_up(socket);
     /* Asked again, since the program may have closed it just now. */
-    bool has_hung_up = is_suspect && watched.fd >= 0 && cump_descriptor_get(&line.socket) == watched.fd;
+    bool has_hung_up = is_suspect && socket >= 0 && cump_descriptor_get(&line.socket) == socket;
     return has_hung_up || (is_suspect && cump_process_has_ended(cump_ledger->keeper_pid)) ? lose_keeper()
                                                                                           : CUMP_OK;
 }

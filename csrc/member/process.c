@@ -100,18 +100,23 @@ bool cump_process_read(pid_t pid, struct cump_process_state *state)
 
     bool is_zombie = at[2] == 'Z' || at[2] == 'X';
     *state = (struct cump_process_state){0};
+    long long flags = 0;
     at += 3;
     for (int field = STAT_PARENT; field <= STAT_EXIT_CODE; field++) {
         long long value = strtoll(at, &at, 10);
         if (field == STAT_PARENT)
             state->parent = (pid_t)value;
-        else if (field == STAT_FLAGS) /* no flags at all: a sandbox that does not say */
-            state->is_forked = value == 0 || value & FORKED_WITHOUT_EXEC;
+        else if (field == STAT_FLAGS)
+            flags = value;
         else if (field == STAT_THREADS)
             state->has_ended = is_zombie && value <= 1;
         else if (field == STAT_EXIT_CODE)
             state->wait_status = (int)value;
     }
+    /* With no flags at all this is gVisor, which gives 0 for whatever it does not keep. */
+    state->is_forked = !flags || flags & FORKED_WITHOUT_EXEC;
+    if (!flags)
+        state->wait_status = -1;
     return true;
 }
 

@@ -17,7 +17,7 @@ struct cump_process_state {
     pid_t parent;
     bool is_forked; /* and has not called exec since */
     bool has_ended;
-    int wait_status; /* of one that has ended */
+    int wait_status; /* of one that has ended; -1 in a sandbox that does not say */
 };
 bool cump_process_read(pid_t pid, struct cump_process_state *state);
 bool cump_process_has_ended(pid_t pid);

@@ -24,10 +24,14 @@ int cump_socket_address(const char *address, struct sockaddr_un *result)
     return (int)offsetof(struct sockaddr_un, sun_path) + 1 + length;
 }
 
-uint64_t cump_pid_namespace(void)
+/* Older gVisor makes up a new inode at each look. */
+uint32_t cump_pid_namespace(void)
 {
-    struct stat link;
-    return stat("/proc/self/ns/pid", &link) == 0 ? link.st_ino : 0;
+    struct stat looks[2];
+    for (int i = 0; i < 2; i++)
+        if (stat("/proc/self/ns/pid", &looks[i]) < 0)
+            return 0;
+    return looks[0].st_ino == looks[1].st_ino ? (uint32_t)looks[0].st_ino : 0;
 }
 
 static int status_of_socket_error(const char *call)

@@ -11,7 +11,7 @@
 #define CUMP_KEEPER_LISTEN_FD 3
 
 enum cump_request {
-    CUMP_JOIN = 1,      /* role, PID namespace, ABI -> member id, and the ledger's descriptor */
+    CUMP_JOIN = 1,      /* role, pid and PID namespace, ABI -> member id, and the ledger's descriptor */
     CUMP_CLAIM_FORK,    /* pid: the forked child that has this socket -> nothing */
     CUMP_ADD_STAND_IN,  /* the child's role -> the id of a member that owns a coming child's tickets */
     CUMP_BIND_STAND_IN, /* member id, the child's pid (0 if it never started), is a worker -> nothing */
@@ -43,7 +43,7 @@ static_assert(sizeof(struct cump_packet) == 256, "the packet's size is the same 
 int cump_socket_address(const char *address, struct sockaddr_un *result);
 
 /* The inode of this process's PID namespace; 0 if /proc does not say. */
-uint64_t cump_pid_namespace(void);
+uint32_t cump_pid_namespace(void);
 
 /* Neither blocks. Each returns CUMP_TIMED_OUT if it would, and CUMP_GONE if the peer has hung up. `fd` is -1
  * for none. A packet whose descriptor found no room here is filled in, and gives CUMP_LIMIT. */

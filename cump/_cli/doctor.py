@@ -14,6 +14,8 @@ from cump import _core
 from cump._cli import transfer
 from cump._cli.common import CommandError, size
 from cump._cli.transfer import Arrays
+from cump._process import cores
+from cump._transport.frameworks import versions
 
 _NBYTES = 1 << 20
 _MESSAGES = 3
@@ -46,7 +48,7 @@ def _limits() -> dict[str, object]:
         return None if limit == resource.RLIM_INFINITY else limit
 
     system = {
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": cores.available(),
         "open_files": soft_limit(resource.RLIMIT_NOFILE),
         "address_space_bytes": soft_limit(resource.RLIMIT_AS),
         "file_size_bytes": soft_limit(resource.RLIMIT_FSIZE),
@@ -101,9 +103,12 @@ def _examine() -> dict[str, Any]:
     library = transfer.gpu_library()
     for gpu in driver["gpus"]:
         checks.append(_check(f"cuda:{gpu['ordinal']}", Arrays(library, gpu["ordinal"]) if library else None))
+    found = _versions()
+    complaints = [versions.complaint(name.partition("-")[0], version) for name, version in found.items()]
     return {
         "ok": all(check["status"] != "failed" for check in checks),
-        "versions": _versions(),
+        "versions": found,
+        "too_old": list(filter(None, complaints)),
         "settings": _settings(),
         "driver": driver,
         "limits": _limits(),
@@ -119,6 +124,7 @@ def _listing(values: dict[str, Any]) -> str:
 def _render(report: dict[str, Any]) -> str:
     driver = report["driver"]
     lines = [("versions", _listing(report["versions"])), ("settings", _listing(report["settings"]))]
+    lines += [("too old", complaint) for complaint in report["too_old"]]
     lines += [(f"{owner} limits", _listing(limits)) for owner, limits in report["limits"].items()]
     if driver["error"]:
         lines.append(("driver", f"none, so only host memory is carried: {driver['error']}"))

@@ -8,9 +8,9 @@ import numbers
 import operator
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
+from cump._process import cores
 from cump._process.info import WorkerInfo, worker_info
 from cump._transport import devices as device_names
 from cump._transport.endpoint import Reader
@@ -132,22 +132,11 @@ def arguments(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def allowed_cores() -> int:
-    """The cores this process may use: by its affinity, its container's quota, and its share as a worker."""
-    limits = [len(os.sched_getaffinity(0)), _cgroup_cores()]
+    """The cores that this process may use, or its share of them if it is a worker."""
+    limits = [cores.available()]
     if (budget := os.environ.get(_THREAD_BUDGET, "")).isdecimal():
         limits.append(int(budget))
     return min(limit for limit in limits if limit)
-
-
-def _cgroup_cores(root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in files).split())
-        except (OSError, ValueError):  # The other cgroup version, or a quota of "max".
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
-    return None
 
 
 def _checked_env(env: object) -> dict[str, str | None]:

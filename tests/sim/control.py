@@ -100,10 +100,10 @@ def calls():
 
 
 @contextlib.contextmanager
-def failing(function, nth=1, persistence=Persistence.ONCE):
+def failing(function, nth=1, persistence=Persistence.ONCE, error=CUDA_ERROR_UNKNOWN):
     """Fail the nth call of a driver function inside the block."""
     fault = types.SimpleNamespace(fired=None)
-    library().sim_fail(function.encode(), nth, persistence, CUDA_ERROR_UNKNOWN)
+    library().sim_fail(function.encode(), nth, persistence, error)
     try:
         yield fault
     finally:

@@ -19,7 +19,7 @@ def eight_cores(monkeypatch):
     for name in (*settings._THREAD_VARIABLES, settings._THREAD_BUDGET):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
-    monkeypatch.setattr(settings, "_cgroup_cores", lambda: None)
+    monkeypatch.setattr(settings.cores, "quotas", lambda root: [])
 
 
 def environment_of(plan):
@@ -73,22 +73,6 @@ def test_a_thread_count_set_by_the_user_wins(eight_cores, monkeypatch):
 def test_the_workers_of_a_worker_divide_its_share(eight_cores, monkeypatch):
     monkeypatch.setattr(os, "environ", environment_of(settings.plan(2)[0]))
     assert environment_of(settings.plan(2)[0])["OMP_NUM_THREADS"] == "2"
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "max 100000\n"}, None),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-    ],
-)
-def test_a_containers_quota_limits_the_cores(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert settings._cgroup_cores(tmp_path) == cores
 
 
 def test_devices_cycle_over_the_workers():

@@ -22,6 +22,17 @@ static struct {
     struct cump_gpu gpus[MAX_GPUS];
 } driver = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
+/* By number, since older headers lack some of the names, which cump/_process/gpu.py gives. */
+static bool ruins_context(CUresult result)
+{
+    static const unsigned fatal[] = {214, 220, 226, 700, 702, 710, 714, 715,
+                                     716, 717, 718, 719, 721, 810, 911};
+    for (size_t i = 0; i < sizeof fatal / sizeof *fatal; i++)
+        if (fatal[i] == result)
+            return true;
+    return false;
+}
+
 int cump_driver_fail(CUresult result, const char *call)
 {
     const char *name = NULL;
@@ -34,7 +45,7 @@ int cump_driver_fail(CUresult result, const char *call)
                            "device=\"cpu\"");
     else if (result == CUDA_ERROR_NOT_INITIALIZED)
         cump_status_append("; if this process was forked after CUDA was used, start it with cump.Process");
-    else if (result >= CUDA_ERROR_ILLEGAL_ADDRESS && result <= CUDA_ERROR_LAUNCH_FAILED)
+    else if (ruins_context(result))
         cump_status_append("; an earlier kernel may have ruined this process's CUDA context, which only a "
                            "restart of the process mends");
     return result == CUDA_ERROR_OUT_OF_MEMORY ? CUMP_NO_MEMORY : CUMP_DEVICE;

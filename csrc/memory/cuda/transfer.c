@@ -2,6 +2,7 @@
 #include "driver.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #define INLINE_EXTENTS 8
 
@@ -90,9 +91,12 @@ static CUdeviceptr find_words(struct cump_gpu *gpu)
     if (pointer || !CUMP_LOAD(gpu->can_write_words))
         return pointer;
     uint64_t *words = cump_ledger->ready_words[cump_ref_index(cump_self)];
+    /* The kernel deals in whole pages, and one of 64 KiB has several members' words. */
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t before = (uintptr_t)words % page;
+    size_t bytes = (before + CUMP_READY_WORDS * sizeof *words + page - 1) / page * page;
     pthread_mutex_lock(&gpu->lock);
-    if (!gpu->words &&
-        cump_gpu_register(gpu, words, CUMP_READY_WORDS * sizeof *words, CU_MEMHOSTREGISTER_DEVICEMAP) &&
+    if (!gpu->words && cump_gpu_register(gpu, (char *)words - before, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) &&
         cump_cu.cuMemHostGetDevicePointer(&pointer, words, 0) == CUDA_SUCCESS)
         CUMP_STORE(gpu->words, pointer);
     pthread_mutex_unlock(&gpu->lock);

@@ -32,55 +32,70 @@ static uint64_t read_figure(const char *folder, const char *file, const char *ke
     return end == start ? UNKNOWN : figure;
 }
 
+/* Where one version of control groups keeps its figures. */
+struct hierarchy {
+    const char *mount, *limit_file, *usage_file, *cache_keys[2];
+};
+
+static const struct hierarchy version_1 = {"/sys/fs/cgroup/memory",
+                                           "memory.limit_in_bytes",
+                                           "memory.usage_in_bytes",
+                                           {"total_inactive_file ", "total_active_file "}};
+static const struct hierarchy version_2 = {
+    "/sys/fs/cgroup", "memory.max", "memory.current", {"\ninactive_file ", "\nactive_file "}};
+
 /* What a control group can still take, counting the file cache that it can drop. */
-static uint64_t group_headroom(const char *folder, const char *limit_file, const char *usage_file,
-                               const char *const cache_keys[2])
+static uint64_t group_headroom(const struct hierarchy *hierarchy, const char *folder)
 {
-    uint64_t limit = read_figure(folder, limit_file, "");
-    uint64_t usage = limit == UNKNOWN ? UNKNOWN : read_figure(folder, usage_file, "");
+    uint64_t limit = read_figure(folder, hierarchy->limit_file, "");
+    uint64_t usage = limit == UNKNOWN ? UNKNOWN : read_figure(folder, hierarchy->usage_file, "");
     if (usage == UNKNOWN)
         return UNKNOWN;
     for (int i = 0; i < 2; i++) {
-        uint64_t cache = read_figure(folder, "memory.stat", cache_keys[i]);
+        uint64_t cache = read_figure(folder, "memory.stat", hierarchy->cache_keys[i]);
         usage -= cache == UNKNOWN ? 0 : CUMP_MIN(cache, usage);
     }
     return limit - CUMP_MIN(usage, limit);
 }
 
-/* The tightest of this process's version 2 control group and those above it. */
-static uint64_t unified_headroom(void)
+/* The tightest of a group and those above it. A container may show its own group as the top one. */
+static uint64_t nested_headroom(const struct hierarchy *hierarchy, const char *group)
 {
-    static const char root[] = "/sys/fs/cgroup";
-    static const char *const cache_keys[] = {"\ninactive_file ", "\nactive_file "};
     char folder[1024];
-    char line[sizeof folder - sizeof root];
-    (void)snprintf(folder, sizeof folder, "%s", root);
-    FILE *groups = fopen("/proc/self/cgroup", "re");
-    while (groups && fgets(line, sizeof line, groups))
-        if (strncmp(line, "0::", 3) == 0)
-            (void)snprintf(folder, sizeof folder, "%s%.*s", root, (int)strcspn(line + 3, "\n"), line + 3);
-    if (groups)
-        (void)fclose(groups);
-
+    (void)snprintf(folder, sizeof folder, "%s%.*s", hierarchy->mount, (int)strcspn(group, "\n"), group);
     uint64_t least = UNKNOWN;
-    for (char *end = folder + strlen(folder); end && end >= folder + strlen(root);
-         end = strrchr(folder, '/')) {
+    const char *top = folder + strlen(hierarchy->mount);
+    for (char *end = folder + strlen(folder); end && end >= top; end = strrchr(folder, '/')) {
         *end = '\0';
-        uint64_t headroom = group_headroom(folder, "memory.max", "memory.current", cache_keys);
+        uint64_t headroom = group_headroom(hierarchy, folder);
         least = CUMP_MIN(least, headroom);
     }
     return least;
 }
 
+/* For a line of /proc/self/cgroup, which is NUMBER:CONTROLLERS:GROUP. Version 2 names no controllers. */
+static uint64_t listed_headroom(char *line)
+{
+    strsep(&line, ":");
+    const char *controllers = strsep(&line, ":");
+    if (!line || (*controllers && !strstr(controllers, "memory")))
+        return UNKNOWN;
+    return nested_headroom(*controllers ? &version_1 : &version_2, line);
+}
+
 static uint64_t available_bytes(void)
 {
-    static const char *const cache_keys[] = {"total_inactive_file ", "total_active_file "};
     uint64_t kib = read_figure("/proc", "meminfo", "MemAvailable:");
-    uint64_t machine = kib == UNKNOWN ? UNKNOWN : kib * KIB;
-    uint64_t unified = unified_headroom();
-    uint64_t legacy =
-        group_headroom("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", cache_keys);
-    return CUMP_MIN(machine, CUMP_MIN(unified, legacy));
+    uint64_t least = kib == UNKNOWN ? UNKNOWN : kib * KIB;
+    char line[1000];
+    FILE *groups = fopen("/proc/self/cgroup", "re");
+    while (groups && fgets(line, sizeof line, groups)) {
+        uint64_t headroom = listed_headroom(line);
+        least = CUMP_MIN(least, headroom);
+    }
+    if (groups)
+        (void)fclose(groups);
+    return least;
 }
 
 static int create(struct cump_memory *memory, uint64_t *size)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from cump import _core
 from cump._imports import after_import, was_overlooked
+from cump._transport.frameworks import versions
 
 ContainerRule = Callable[[Any, _core.Packer], Any]
 """Tells the packer which tensors inside a value stay on the host. Returns its reduce value, or None."""
@@ -50,6 +51,8 @@ def register(adapter: Adapter) -> None:
 
 
 def load(name: str) -> None:
+    if name in sys.modules:
+        versions.warn_if_old(name)
     try:
         module = importlib.import_module(f"{__name__}.{name}")
     except ModuleNotFoundError as error:

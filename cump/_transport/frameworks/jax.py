@@ -30,11 +30,19 @@ class _Exporter:
         return _DLPACK_CUDA, self._span.device
 
 
+def _host_device() -> Any:
+    """None, which is the default device, where JAX_PLATFORMS leaves the CPU out."""
+    try:
+        return jax.devices("cpu")[0]
+    except RuntimeError:
+        return None
+
+
 def _rebuild(span: _core.Span, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise TypeError(f"a JAX array of {dtype} needs jax_enable_x64 in this process too")
     if span.device == _core.HOST:
-        return jax.device_put(np.ndarray(shape, dtype, span).copy(), jax.devices("cpu")[0])
+        return jax.device_put(np.ndarray(shape, dtype, span).copy(), _host_device())
     raw = jnp.array(jnp.from_dlpack(_Exporter(span)), copy=True).block_until_ready()
     return raw.view(dtype).reshape(shape)
 

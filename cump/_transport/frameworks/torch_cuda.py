@@ -24,6 +24,11 @@ _streams: dict[tuple[int, int], Any] = {}
 @functools.cache
 def start() -> None:
     """Get torch ready to wrap GPU memory, and let C ask it for the current stream."""
+    if torch.version.hip:
+        raise DeviceError(
+            "this torch is built for AMD's GPUs, and cump carries only NVIDIA's GPU memory. Send "
+            "tensor.cpu(), with no GPU as the queue's device, and move it back in the reader"
+        )
     if not _core.use_torch_streams():
         raise DeviceError("this build of torch has no CUDA; make the queue with device='cpu'")
     _torch.cuda.init()
