@@ -47,9 +47,9 @@ class LazyFuture(Future[_T]):
             shown.is_watched = True
         return shown
 
-    _condition = property(lambda self: self._show().condition)  # type: ignore[assignment]
-    _state = property(lambda self: self._show().state)  # type: ignore[assignment]
-    _waiters = property(lambda self: self._show().waiters)  # type: ignore[assignment]
+    _condition = property(lambda self: self._show().condition)
+    _state = property(lambda self: self._show().state)
+    _waiters = property(lambda self: self._show().waiters)
 
     def _get_snapshot(self) -> tuple[bool, bool, _T | None, BaseException | None]:
         if not self.done() or self.cancelled():

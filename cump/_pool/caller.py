@@ -11,6 +11,7 @@ from cump import _core
 from cump._code.pickler import TaskPickler
 from cump._errors import ShutDown
 from cump._pool.futures import TaskFuture, failure_of
+from cump._transport.interrupts import is_interruption
 from cump._transport.memory import with_room
 from cump._transport.waiting import Notifier
 
@@ -70,7 +71,11 @@ class Caller:
         try:
             return self.future_type(self.send(call, *route), name, self.notifier)
         except Exception as error:
-            if isinstance(error, queue.Full) or isinstance(error.__context__, ShutDown):
+            if (
+                isinstance(error, queue.Full)
+                or isinstance(error.__context__, ShutDown)
+                or is_interruption(error)
+            ):
                 raise
             future = self.future_type(None, name, self.notifier)
             future._fail(error)

@@ -14,6 +14,7 @@ from cump._compat.futures import LazyFuture
 from cump._errors import DomainError, Error, WorkerDied
 from cump._process import output
 from cump._process.death import Death
+from cump._transport.interrupts import is_interruption
 from cump._transport.memory import with_room
 from cump._transport.pickling import Departing
 from cump._transport.waiting import Notifier, Waitable
@@ -111,6 +112,8 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
                     else:
                         self._outcome = None, failure_of(task, state, self._name)
                 except Exception as error:
+                    if is_interruption(error):
+                        raise
                     self._outcome = None, error.with_traceback(error.__traceback__.tb_next)  # type: ignore[union-attr]
                 self._task = None
         return self._outcome

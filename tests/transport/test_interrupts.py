@@ -147,9 +147,7 @@ def test_an_interrupted_put_many_says_how_many_went(kind):
     assert taken + drain(q) == list(range(error.sent))
 
 
-@pytest.mark.parametrize(
-    "call", ["get", pytest.param("put", marks=pytest.mark.xfail(reason="put tries again", strict=True))]
-)
+@pytest.mark.parametrize("call", ["get", "put"])
 def test_a_handler_that_runs_out_of_memory_is_not_taken_for_the_call_doing_so(call):
     q = cump.Queue(1)
     if call == "put":
