@@ -9,9 +9,10 @@ struct parcel {
     struct cump_outgoing outgoing;
     cump_ref sender;
     char is_slow;
+    bool is_abandoned;
 };
 
-#define SLOW_COPY (1U << 20) /* bytes */
+#define SLOW_COPY (4U << 20) /* bytes; about a millisecond, which is worth a thread */
 
 /* Handle.pack(obj, share, device, pickler) */
 PyObject *cump_py_pack(PyObject *self, PyObject *args)
@@ -49,6 +50,16 @@ PyObject *cump_py_pack(PyObject *self, PyObject *args)
     return (PyObject *)parcel;
 }
 
+/* If another thread is filling it, that thread does this afterwards. */
+static void give_back_room(struct parcel *parcel)
+{
+    if (!parcel->packer || parcel->packer->call || parcel->sender != cump_self)
+        return;
+    if (parcel->outgoing.flight)
+        cump_send_abandon(&parcel->outgoing);
+    cump_send_leave_line(&parcel->outgoing);
+}
+
 static int take_steps(struct parcel *parcel, int steps)
 {
     struct cump_call call = {0};
@@ -58,6 +69,8 @@ static int take_steps(struct parcel *parcel, int steps)
     parcel->packer->call = &call;
     int status = cump_packer_send(parcel->packer, &parcel->outgoing, steps);
     parcel->packer->call = NULL;
+    if (parcel->is_abandoned)
+        give_back_room(parcel);
     return status;
 }
 
@@ -77,16 +90,11 @@ static PyObject *publish(PyObject *self, PyObject *unused)
     return cump_none_or_raise(cump_state_of(self), take_steps((struct parcel *)self, CUMP_PUBLISH));
 }
 
-/* Does nothing while another thread fills it. */
 static PyObject *abandon(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    struct parcel *parcel = (struct parcel *)self;
-    if (parcel->packer && !parcel->packer->call && parcel->sender == cump_self) {
-        if (parcel->outgoing.flight)
-            cump_send_abandon(&parcel->outgoing);
-        cump_send_leave_line(&parcel->outgoing);
-    }
+    ((struct parcel *)self)->is_abandoned = true;
+    give_back_room((struct parcel *)self);
     Py_RETURN_NONE;
 }
 
@@ -98,7 +106,7 @@ struct cump_lease *cump_py_parcel_place(PyObject *parcel)
 static void dealloc(PyObject *self)
 {
     PyTypeObject *type = Py_TYPE(self);
-    Py_DECREF(abandon(self, NULL));
+    give_back_room((struct parcel *)self);
     Py_XDECREF(((struct parcel *)self)->packer);
     Py_XDECREF(((struct parcel *)self)->queue);
     type->tp_free(self);

@@ -64,6 +64,19 @@ static PyObject *open_message(PyObject *self, PyObject *device)
     return cump_py_open(self, device, cump_pool_open);
 }
 
+static int open_as_one_of_many(struct cump_lease *lease, struct cump_receipt *receipt, struct cump_wait *wait)
+{
+    int status = cump_pool_open(lease, receipt, wait);
+    receipt->has_other_readers = true;
+    return status;
+}
+
+/* Leaves the reply as it is, for a reader that the ledger may not know of yet. */
+static PyObject *open_copy(PyObject *self, PyObject *device)
+{
+    return cump_py_open(self, device, open_as_one_of_many);
+}
+
 /* wait(milestone, timeout) */
 static PyObject *await_milestone(PyObject *self, PyObject *args)
 {
@@ -272,6 +285,7 @@ HANDLE_TYPE(worker, "Worker");
 static PyMethodDef task_methods[] = {COMMON_METHODS,
                                      {"send", CUMP_FAST(send_message), NULL},
                                      {"open", open_message, METH_O, NULL},
+                                     {"open_copy", open_copy, METH_O, NULL},
                                      {"open_call", open_call, METH_O, NULL},
                                      {"open_stream", open_stream, METH_NOARGS, NULL},
                                      {"wait", await_task, METH_O, NULL},

@@ -1,31 +1,83 @@
-"""The private state of concurrent.futures.Future, which `wait` and `as_completed` read directly."""
+"""The private state of concurrent.futures.Future, which `wait` and `as_completed` use directly."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
-import threading
+import sys
 from collections.abc import Callable
-from concurrent.futures import Future, _base
-from typing import Any, TypeVar
+from concurrent.futures import Future, InvalidStateError, _base
+from threading import get_ident
+from typing import Any, NoReturn, TypeVar
+
+from cump._latch import Latch
 
 _T = TypeVar("_T")
 
+_Listener = Callable[[Any], object]
 
-class _Shown:
-    """What the standard library sees of a future. It changes only under `condition`."""
 
-    def __init__(self) -> None:
-        self.condition = threading.Condition()
-        self.state = _base.PENDING
-        self.waiters: list[Any] = []
-        self.callbacks: list[Callable[[Any], object]] = []
-        self.is_watched = False
+class _Facade:
+    """Stands for a future's `_condition` and `_waiters`.
+
+    The standard library locks every future, reads their states, adds its waiter and unlocks them. Ctrl-C can
+    leave such a lock held, so there is none: a thread sees the state that it saw first until it "unlocks",
+    and a waiter that it adds hears of any change since then.
+    """
+
+    def __init__(self, future: LazyFuture[Any]) -> None:
+        self._future = future
+        self.states: dict[int, str] = vars(future).setdefault("_states_seen", {})
+
+    def acquire(self) -> None:
+        self.states[get_ident()] = self._future._state_now()
+
+    def release(self) -> None:
+        self.states.pop(get_ident(), None)
+
+    def __enter__(self) -> None:
+        pass  # Only to remove a waiter.
+
+    def __exit__(self, *details: object) -> None:
+        pass
+
+    def append(self, waiter: Any) -> None:
+        if not isinstance(waiter.event, Latch):  # Nobody has used it yet.
+            waiter.event = Latch()
+        if self._future._state == _base.PENDING:
+            self._future._listen(waiter, functools.partial(_tell, waiter))
+
+    def remove(self, waiter: Any) -> None:
+        self._future._listeners.pop(waiter, None)
+
+
+def _tell(waiter: Any, future: LazyFuture[Any]) -> None:
+    if future.cancelled():
+        waiter.add_cancelled(future)
+    elif future._has_raised():
+        waiter.add_exception(future)
+    else:
+        waiter.add_result(future)
+
+
+def _for_its_loop(callback: _Listener) -> _Listener:
+    """asyncio.wait takes any awaitable for one of its own futures, which call back on the loop's thread."""
+    if getattr(callback, "__module__", None) != "asyncio.tasks":
+        return callback
+    loop = sys.modules["asyncio"].get_running_loop()
+
+    def call_soon(future: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(callback, future)
+
+    return call_soon
 
 
 class LazyFuture(Future[_T]):
-    """A future whose truth lies elsewhere. It has no lock or list until somebody asks to hear of it."""
+    """A future whose state lies elsewhere. It has no list of callbacks until somebody asks to hear of it."""
 
-    _shown: _Shown | None = None
+    _is_watched = False
 
     def __init__(self) -> None:
         pass
@@ -33,61 +85,61 @@ class LazyFuture(Future[_T]):
     def _has_raised(self) -> bool:
         raise NotImplementedError
 
-    def _watch(self) -> None:
-        """Have `_finish` called once it is done."""
+    def _when_done(self, function: Callable[[], object]) -> None:
         raise NotImplementedError
 
-    def _show(self) -> _Shown:
-        shown: _Shown = self._shown or vars(self).setdefault("_shown", _Shown())
-        if not shown.is_watched:
-            if self.done():
-                self._announce()
-            else:
-                self._watch()
-            shown.is_watched = True
-        return shown
+    _condition: Any = property(_Facade)
+    _waiters: Any = property(_Facade)
+    _state: Any = property(lambda self: _Facade(self).states.get(get_ident()) or self._state_now())
 
-    _condition = property(lambda self: self._show().condition)
-    _state = property(lambda self: self._show().state)
-    _waiters = property(lambda self: self._show().waiters)
+    @property
+    def _listeners(self) -> dict[object, _Listener]:
+        listeners: dict[object, _Listener] = vars(self).setdefault("_listening", {})
+        return listeners
+
+    def _state_now(self) -> str:
+        if not self.done():
+            return _base.PENDING
+        return _base.CANCELLED_AND_NOTIFIED if self.cancelled() else _base.FINISHED
 
     def _get_snapshot(self) -> tuple[bool, bool, _T | None, BaseException | None]:
-        if not self.done() or self.cancelled():
-            return self.done(), self.cancelled(), None, None
+        if not self.done():
+            return False, False, None, None
+        if self.cancelled():
+            return True, True, None, None
         error = self.exception()
         return True, False, self.result() if error is None else None, error
 
-    def _announce(self) -> None:
-        """Tell `wait` and `as_completed` that it is done."""
-        if (shown := self._shown) is None or shown.state != _base.PENDING:
-            return
-        is_cancelled = self.cancelled()
-        how = "add_cancelled" if is_cancelled else "add_exception" if self._has_raised() else "add_result"
-        with shown.condition:
-            if shown.state == _base.PENDING:
-                shown.state = _base.CANCELLED_AND_NOTIFIED if is_cancelled else _base.FINISHED
-                for waiter in shown.waiters:
-                    getattr(waiter, how)(self)
+    def _listen(self, key: object, listener: _Listener) -> None:
+        """Whoever takes a listener out of the table calls it, so that happens once."""
+        self._listeners[key] = listener
+        if not self._is_watched and not self.done():
+            self._when_done(self._finish)
+            self._is_watched = True
+        if self.done():
+            self._call(key)
 
     def _finish(self) -> None:
-        self._announce()
-        if shown := self._shown:
-            with shown.condition:
-                callbacks, shown.callbacks = shown.callbacks, []
-            for callback in callbacks:
-                self._call(callback)
+        """Tell the waiters, and then run the callbacks, whose keys are tuples."""
+        for key in sorted(self._listeners.copy(), key=lambda key: isinstance(key, tuple)):
+            self._call(key)
 
-    def _call(self, callback: Callable[[Any], object]) -> None:
-        try:
-            callback(self)
-        except Exception:
-            logging.getLogger("concurrent.futures").exception("a callback of %r raised", self)
+    def _call(self, key: object) -> None:
+        if (listener := self._listeners.pop(key, None)) is not None:
+            try:
+                listener(self)
+            except Exception:
+                logging.getLogger("concurrent.futures").exception("a callback of %r raised", self)
 
     def add_done_callback(self, fn: Callable[[Future[_T]], object]) -> None:
-        if not self.done():
-            shown = self._show()
-            with shown.condition:
-                if shown.state == _base.PENDING:
-                    shown.callbacks.append(fn)
-                    return
-        self._call(fn)
+        self._listen((id(fn), object()), _for_its_loop(fn))
+
+    def remove_done_callback(self, fn: _Listener) -> int:
+        """For asyncio.wait."""
+        keys = [key for key in self._listeners.copy() if isinstance(key, tuple) and key[0] == id(fn)]
+        return sum(self._listeners.pop(key, None) is not None for key in keys)
+
+    def _refuse(self, *outcome: object) -> NoReturn:
+        raise InvalidStateError(f"only its task can settle {self!r}")
+
+    set_result = set_exception = set_running_or_notify_cancel = _refuse  # type: ignore[assignment]

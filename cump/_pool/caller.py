@@ -10,7 +10,7 @@ from typing import Any
 from cump import _core
 from cump._code.pickler import TaskPickler
 from cump._errors import ShutDown
-from cump._pool.futures import TaskFuture, failure_of
+from cump._pool.futures import Inputs, TaskFuture, failure_of
 from cump._transport.interrupts import is_interruption
 from cump._transport.memory import with_room
 from cump._transport.waiting import Notifier
@@ -21,6 +21,7 @@ class Caller:
 
     share: bool | None = None
     pickler = TaskPickler
+    keeps_order = True  # Whether a call that waits for a future holds up later ones that any worker may take.
     refusal = "Pool not running"
     future_type: type[TaskFuture[Any]] = TaskFuture
 
@@ -28,7 +29,8 @@ class Caller:
         self.pool, self.mailboxes, self.on_host = pool, mailboxes, on_host
         self.pid = os.getpid()
         self.notifier = Notifier("cump-pool-callbacks", pool)
-        self._own = pool.new_mailbox(_core.FOR_CALLER)
+        self._own = self._unordered = pool.new_mailbox(_core.FOR_CALLER)
+        self._inputs_seen = -1
         # A task that either kind of worker may take waits on the host, where both can reach it.
         self._device = _core.HOST if all(on_host) else _core.STAGED if any(on_host) else None
 
@@ -59,6 +61,10 @@ class Caller:
         mailbox, device = None, self._device
         if index is not None:
             mailbox, device = self.mailboxes[index], _core.HOST if self.on_host[index] else None
+        elif not (feeder or self.keeps_order):
+            if (sent := Inputs.sent) != self._inputs_seen:  # A task may be held in the last mailbox.
+                self._unordered, self._inputs_seen = self.pool.new_mailbox(_core.FOR_CALLER), sent
+            feeder = self._unordered
         submit = (feeder or self._own).submit
         try:
             return with_room(submit, call, self.share, device, self.pickler, method, flags, mailbox, stream)
@@ -77,6 +83,9 @@ class Caller:
                 or is_interruption(error)
             ):
                 raise
-            future = self.future_type(None, name, self.notifier)
-            future._fail(error)
-            return future
+            return self.failed(name, error)
+
+    def failed(self, name: str, error: BaseException) -> TaskFuture[Any]:
+        future = self.future_type(None, name, self.notifier)
+        future._fail(error)
+        return future

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
-from multiprocessing import util
 
 from cump import _core
 from cump._code.pickler import ReplyPickler
+from cump._compat.processes import Finalize
 from cump._errors import Error
+from cump._latch import Latch
 from cump._pool.caller import Caller
 from cump._pool.futures import PoolEnded, died
 from cump._process import output, remote, tree
@@ -55,7 +57,8 @@ class Crew:
         self._patience = 0.0
         self._supervisor = _core.Supervisor(self.pool, mailboxes)
         self._thread = threading.Thread(target=self._run, name="cump-pool-supervisor", daemon=True)
-        self._at_exit = util.Finalize(None, self._end_at_exit, exitpriority=15)
+        self._wound_up = Latch()
+        self._at_exit = Finalize(None, self._end_at_exit, exitpriority=15)
         try:
             self._supervisor.start(self)
             self._thread.start()
@@ -123,9 +126,12 @@ class Crew:
             self.workers, self._launch = {}, []
             self._supervisor.close()
             self._at_exit.cancel()
+            self._wound_up.set()
 
     def terminate(self, *, gently: bool = False) -> None:
         """End the workers; `gently` lets idle ones run their exit handlers."""
+        if os.getpid() != self.caller.pid:  # A forked child is leaving its parent's `with` block.
+            return
         with contextlib.suppress(Error):
             _, has_ended, _, is_idle, *_ = self.pool.read(False)
             if gently and is_idle and not has_ended and self.pool.wait(_core.ALL_READY, 0):
@@ -138,7 +144,8 @@ class Crew:
     def join(self) -> None:
         self.is_joining = True
         if threading.current_thread() is not self._thread and not self.caller.notifier.is_calling:
-            if self._thread.ident:
+            if self._thread.is_alive():
+                self._wound_up.wait()
                 self._thread.join()
             self.caller.notifier.join()
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import multiprocessing
+import os
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NoReturn, TypeVar
 
 from cump import _core
@@ -62,6 +63,7 @@ def result_of(task: _core.Task, name: str, device: int | None = None) -> Any:
 
 class Inputs:
     device: int | None = None  # Where a worker wants the tensors of the futures among a task's arguments.
+    sent = 0  # How many times this process has pickled an unfinished future.
 
 
 def _input(task: _core.Task | None, name: str, outcome: Any) -> Any:
@@ -75,6 +77,7 @@ def _input(task: _core.Task | None, name: str, outcome: Any) -> Any:
 class TaskFuture(LazyFuture[_T], Waitable, Departing):
     _outcome: tuple[Any, BaseException | None] = (None, None)  # Stands once `_task` is None.
     _end = 0  # The task's final state, once that is known.
+    _is_input = False  # Of a call, which may still be on its way to the ledger.
     order = 0  # Among its pool's tasks, by when they finished.
 
     def __init__(self, task: _core.Task | None, name: str, notifier: Notifier) -> None:
@@ -95,7 +98,6 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
                 if state <= _core.RUNNING:
                     return state
                 self.order, self._end = task.serial, state
-            self._announce()
         return self._end
 
     def _open(self, timeout: float | None) -> tuple[Any, BaseException | None]:
@@ -108,7 +110,7 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
                 output.drain()
                 try:
                     if state == _core.RETURNED:
-                        self._outcome = with_room(task.open, None), None
+                        self._outcome = with_room(task.open_copy if self._is_input else task.open, None), None
                     else:
                         self._outcome = None, failure_of(task, state, self._name)
                 except Exception as error:
@@ -145,7 +147,7 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
         return self._withdraw(_core.CANCEL)
 
     def _withdraw(self, command: int) -> bool:
-        if (task := self._task) and not self._end:
+        if (task := self._task) and not self._end and self._notifier.owner == os.getpid():
             with contextlib.suppress(DomainError):
                 task.command(command)
             if self.cancelled():
@@ -155,14 +157,20 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
     def _has_raised(self) -> bool:
         return self._end != _core.RETURNED
 
-    def _watch(self) -> None:
-        if task := self._task:
-            self._notifier.add(task, self._when_done)
+    def _when_done(self, function: Callable[[], object]) -> None:
+        """Call it on the pool's thread for callbacks, even if the task is done already."""
 
-    def _when_done(self) -> None:
-        self._await(None)
-        output.drain()
-        self._finish()
+        def conclude() -> None:
+            self._await(None)
+            output.drain()
+            function()
+
+        try:
+            self._notifier.add(self._task, conclude)
+        except DomainError as error:
+            if not self._end:
+                self._fail(error)
+            conclude()
 
     def _watch_as(self) -> tuple[_core.Task, int] | None:
         return (task, 0) if (task := self._task) and not self._end else None
@@ -180,7 +188,9 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
         return self.result()
 
     def _reduce_for(self, packer: _core.Packer) -> tuple[Any, ...]:
-        task = self._task
+        with self._opening:
+            task, self._is_input = self._task, True
+        Inputs.sent += not self._end
         return _input, (task, self._name, None if task else self._outcome)
 
     def __reduce__(self) -> NoReturn:

@@ -9,12 +9,11 @@ import math
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sized
-from concurrent.futures import Future
-from multiprocessing import util
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from cump import _core
 from cump._code.pickler import ReplyPickler
+from cump._compat.processes import Finalize
 from cump._errors import DomainError
 from cump._pool import results, worker
 from cump._pool.caller import Caller
@@ -31,7 +30,10 @@ _MOST_NAMES = 1000  # Of functions, kept to name the futures that an exit cuts o
 
 
 def _name(function: object) -> str:
-    return f"task {getattr(function, '__qualname__', None) or repr(function)[:200]}"
+    """Never its repr, which for a partial or a module would print tensors."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return f"task {getattr(function, '__qualname__', None) or type(function).__qualname__}"
 
 
 def _call(func: Callable[..., Any], args: Iterable[Any], kwds: Mapping[str, Any] | None) -> tuple[Any, ...]:
@@ -99,8 +101,8 @@ class Pool:
 
         words = ("pool", "worker", "task_timeout")
         self._crew = Crew(plan, launch, words, "Pool", settings.retries(retries), self._task_timeout)
-        self._crew.caller.share = self._share
-        util.Finalize(self, self._crew.let_go)
+        self._crew.caller.share, self._crew.caller.keeps_order = self._share, False
+        Finalize(self, self._crew.let_go)
 
     @staticmethod
     def _start_worker(
@@ -129,24 +131,24 @@ class Pool:
             self._caller().check_open()
         return is_ready
 
-    def _submit(self, index: int | None, call: tuple[Any, ...]) -> Future[Any]:
+    def _submit(self, index: int | None, call: tuple[Any, ...]) -> TaskFuture[Any]:
         name, names = _name(call[0]), self._crew.method_names
         method = names.get(name) or (
             names.setdefault(name, len(names) + 1) if len(names) < _MOST_NAMES else 0
         )
         return self._caller().submit(name, call, method, _core.FUTURE, index)
 
-    def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+    def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> TaskFuture[_T]:
         """Run `fn(*args, **kwargs)` on the first worker that is free."""
         return self._submit(None, (fn, args, kwargs))
 
-    def submit_to(self, index: int, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+    def submit_to(self, index: int, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> TaskFuture[_T]:
         """Run it on the worker with that index."""
         if not 0 <= operator.index(index) < self._processes:
             raise IndexError(f"there is no worker {index}: the pool has {self._processes}")
         return self._submit(operator.index(index), (fn, args, kwargs))
 
-    def submit_all(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> list[Future[_T]]:
+    def submit_all(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> list[TaskFuture[_T]]:
         """Run it once on every worker. The futures are in the workers' order."""
         return [self._submit(index, (fn, args, kwargs)) for index in range(self._processes)]
 
@@ -265,6 +267,7 @@ class Pool:
             futures = map(functools.partial(self._submit_chunk, func, False, feeder), chunks)
             return IMapIterator(feed, futures, feeder, bar)
         except BaseException:
+            feed.is_abandoned = True
             feeder.command(_core.STOP_FEEDING)
             raise
 
@@ -312,8 +315,9 @@ class Pool:
         """Wait for the futures from `submit` and its kin, unless an exception is leaving; then terminate."""
         is_calm = False
         try:
-            with contextlib.suppress(DomainError):  # Each future has that error.
-                is_calm = kind is None and self._crew.pool.wait(_core.FUTURES_FINISHED, None)
+            if kind is None and os.getpid() == self._crew.caller.pid:
+                with contextlib.suppress(DomainError):  # Each future has that error.
+                    is_calm = self._crew.pool.wait(_core.FUTURES_FINISHED, None)
         finally:
             self._crew.terminate(gently=is_calm)
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import multiprocessing
-import queue
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from time import monotonic
 from types import GenericAlias
 from typing import Any
 
 from cump import _core
 from cump._errors import Error
+from cump._latch import Latch
 from cump._pool.crew import Crew
 from cump._pool.futures import TaskFuture, failure_of
 from cump._process import gpu
@@ -32,9 +32,11 @@ class AsyncResult:
     def __init__(self, futures: list[TaskFuture[Any]], callback: Callback, error_callback: Callback) -> None:
         self._futures = futures
         self._finished = 0  # The futures before this one are done.
-        self._called_back = threading.Event() if callback or error_callback else None
+        self._called_back = Latch() if callback or error_callback else None
         if self._called_back:
-            self._call_back(self._called_back, callback, error_callback)
+            # Never on this thread, which may hold a lock that the callback takes.
+            start = functools.partial(self._call_back, self._called_back, callback, error_callback)
+            futures[0]._when_done(start) if futures else start()
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
@@ -46,10 +48,10 @@ class AsyncResult:
             self._finished = position + 1
         return True
 
-    def _call_back(self, done: threading.Event, callback: Callback, error_callback: Callback) -> None:
+    def _call_back(self, done: Latch, callback: Callback, error_callback: Callback) -> None:
         if not self._await(0):
             waiting = self._futures[min(self._finished, len(self._futures) - 1)]
-            return waiting.add_done_callback(lambda _: self._call_back(done, callback, error_callback))
+            return waiting._when_done(lambda: self._call_back(done, callback, error_callback))
         try:
             if (error := self._error()) is not None and error_callback:
                 error_callback(error)
@@ -107,22 +109,25 @@ class Feed:
 
     def __init__(self, crew: Crew, window: int, is_ordered: bool) -> None:
         self.crew, self._window, self._is_ordered = crew, window, is_ordered
-        self.outcomes: collections.deque[Future[Any]] = collections.deque()  # In the order of delivery.
-        self.awaited: set[Future[Any]] = set()  # Those that will join them as they finish.
-        self.news: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self.room = threading.Semaphore(window - 1)
+        self.outcomes: collections.deque[TaskFuture[Any]] = collections.deque()  # In order of delivery.
+        self.awaited: set[TaskFuture[Any]] = set()  # Those that will join them as they finish.
+        self.news, self.room = Latch(), Latch()  # For the reader, and for the feeder.
         self.is_read = self.is_abandoned = self.is_over = False
 
-    def _arrive(self, future: Future[Any]) -> None:
+    def _arrive(self, future: TaskFuture[Any]) -> None:
         self.outcomes.append(future)
         self.awaited.discard(future)
-        if self.news.empty():
-            self.news.put(None)
+        self.news.set()
 
-    def _workers_set_the_pace(self) -> bool:
-        """A closed pool's join() waits for the whole input, whether or not anyone is reading."""
-        is_closed, has_ended, *_ = self.crew.pool.read(False)
-        return has_ended or self.is_abandoned or (is_closed and (self.crew.is_joining or not self.is_read))
+    def _await_reader(self) -> bool:
+        """False if the workers set the pace: a closed pool's join() waits for all the input, read or not."""
+        while len(self.outcomes) + len(self.awaited) >= self._window:
+            is_closed, has_ended, *_ = self.crew.pool.read(False)
+            if has_ended or self.is_abandoned or (is_closed and (self.crew.is_joining or not self.is_read)):
+                return False
+            self.room.wait(_RECHECK)
+            self.room.clear()
+        return True
 
     def run(self, futures: Iterator[TaskFuture[Any]], feeder: _core.Mailbox, setters: list[Any]) -> None:
         unpaced: collections.deque[TaskFuture[Any]] = collections.deque()
@@ -134,11 +139,9 @@ class Feed:
                     self._arrive(future)
                 else:
                     self.awaited.add(future)
-                    future.add_done_callback(self._arrive)
-                has_room = self.room.acquire(False)
-                while not has_room and not self._workers_set_the_pace():
-                    has_room = self.room.acquire(timeout=_RECHECK)
-                unpaced.extend([] if has_room else [future])
+                    future._when_done(functools.partial(self._arrive, future))
+                if not self._await_reader():
+                    unpaced.append(future)
                 if len(unpaced) >= self._window:
                     unpaced.popleft()._await(None)
                 if self.is_abandoned:
@@ -148,26 +151,23 @@ class Feed:
             self.fail(error)
         finally:
             self.is_over = True
-            self.news.put(None)
+            self.news.set()
             with contextlib.suppress(Error):
                 feeder.command(_core.STOP_FEEDING)
 
     def fail(self, error: BaseException) -> None:
         if not self.is_over:
-            failed: Future[Any] = Future()
-            failed.set_exception(error)
-            self._arrive(failed)
+            self._arrive(self.crew.caller.failed("the input", error))
             self.is_over = True
 
-    def first(self, deadline: float) -> Future[Any] | None:
+    def first(self, deadline: float) -> TaskFuture[Any] | None:
         """The next chunk's future, or None at the end."""
         while True:
-            is_quiet, is_over = not self.awaited, self.is_over and not self.awaited
+            self.news.clear()
+            is_over, is_quiet = self.is_over and not self.awaited, not self.awaited
             if self.outcomes or is_over:
                 return self.outcomes[0] if self.outcomes else None
-            try:
-                self.news.get(timeout=max(0.0, min(_RECHECK, deadline - monotonic())))
-            except queue.Empty:
+            if not self.news.wait(min(_RECHECK, deadline - monotonic())):
                 # The feeder can't report this while it waits for an input, such as a queue, that has stalled.
                 if is_quiet and self.crew.pool.read(False)[1]:
                     self.fail(failure_of(self.crew.pool, _core.ENDED, "the rest of the input"))
@@ -196,25 +196,36 @@ class IMapIterator:
         if not feed.is_read:
             feed.is_read = bool(weakref.finalize(self, setattr, feed, "is_abandoned", True))
         deadline = math.inf if timeout is None else monotonic() + timeout
-        with self._lock:
-            while not self._values:
-                if (future := feed.first(deadline)) is None:
-                    if self._bar is not None:
-                        self._bar.close()
-                    raise StopIteration
-                if isinstance(future, TaskFuture) and future._await(deadline - monotonic()) <= _core.RUNNING:
-                    raise multiprocessing.TimeoutError
-                error = future.exception()
-                feed.room.release()
-                feed.outcomes.popleft()
-                if isinstance(error, StopIteration):
-                    raise RuntimeError("a task raised StopIteration") from error
-                if error is not None:
-                    raise error
-                self._values.extend(future.result())
+        taken = []
+        try:
+            with self._lock:
+                while not self._values:
+                    self._refill(deadline)
+                taken += [self._values[0]]
+                del self._values[0]
+                if self._bar is not None:
+                    self._bar.update()
+        except BaseException:
+            self._values.extendleft(taken)  # After Ctrl-C, the loop can go on where it was.
+            raise
+        return taken[0]
+
+    def _refill(self, deadline: float) -> None:
+        feed = self._feed
+        if (future := feed.first(deadline)) is None:
             if self._bar is not None:
-                self._bar.update()
-            return self._values.popleft()
+                self._bar.close()
+            raise StopIteration
+        if future._await(deadline - monotonic()) <= _core.RUNNING:
+            raise multiprocessing.TimeoutError
+        values, error = future._open(None)
+        self._values += values or ()
+        del feed.outcomes[0]  # No call, and so no signal's handler, comes between these two.
+        feed.room.set()
+        if isinstance(error, StopIteration):
+            raise RuntimeError("a task raised StopIteration") from error
+        if error is not None:
+            raise error
 
     __next__ = next
 

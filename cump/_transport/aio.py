@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 import itertools
 import queue
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -112,6 +114,21 @@ def _fill(parcel: _core.Parcel) -> bool | None:
         return retry_with_room(parcel.fill)
 
 
+def _fill_aside(parcel: _core.Parcel) -> asyncio.Future[bool | None]:
+    """Not on the loop's executor, all of whose threads may be waiting for this very message."""
+    filled: concurrent.futures.Future[bool | None] = concurrent.futures.Future()
+
+    def fill() -> None:
+        if filled.set_running_or_notify_cancel():
+            try:
+                filled.set_result(_fill(parcel))
+            except BaseException as error:
+                filled.set_exception(error)
+
+    threading.Thread(target=fill, name="cump-aput").start()
+    return asyncio.wrap_future(filled)
+
+
 async def put(handle: _core.Handle, pack: Callable[[], _core.Parcel | None]) -> None:
     """A message is published here on the loop, with no await after that, so a cancelled put sends nothing."""
     watcher = _watcher()
@@ -121,7 +138,7 @@ async def put(handle: _core.Handle, pack: Callable[[], _core.Parcel | None]) -> 
         parcel = pack()
         try:
             while parcel:
-                is_filled = await asyncio.to_thread(_fill, parcel) if parcel.is_slow else _fill(parcel)
+                is_filled = await _fill_aside(parcel) if parcel.is_slow else _fill(parcel)
                 if is_filled:
                     return parcel.publish()
                 if is_filled is None:

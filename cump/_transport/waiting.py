@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from cump import _core
 from cump._errors import DomainError
+from cump._latch import Latch
 
 _T = TypeVar("_T")
 
@@ -55,6 +56,8 @@ def wait(objects: Iterable[_T], timeout: float | None = None) -> list[_T]:
     if timeout is not None and math.isnan(timeout):
         raise ValueError("timeout must not be NaN")
     things = list(objects)
+    if not things and timeout is None:
+        raise ValueError("wait was given nothing to wait for, and no timeout")
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     ready: set[int] = set()
     descriptors: dict[int, list[int]] = {}
@@ -98,61 +101,73 @@ def descriptor(handle: _core.Handle, flags: int) -> int:
 os.register_at_fork(after_in_child=_descriptors.clear)
 
 
-class Notifier:
-    """Calls functions when handles are ready, on a thread that exists only while it is needed.
+class _Shift:
+    """One thread's time as a notifier, and the functions that it has yet to call."""
 
-    Once `last` is ready, no more work is expected.
+    def __init__(self) -> None:
+        self.watches = _core.WaitSet()
+        self.functions: dict[int, Callable[[], object]] = {}
+        self.thread: threading.Thread | None = None
+        self.over = Latch()
+
+
+class Notifier:
+    """Calls functions when tasks are done, one at a time, on a thread that exists only while it is needed.
+
+    Once `pool` has ended, no more work is expected.
     """
 
-    def __init__(self, name: str, last: _core.Pool) -> None:
-        self._name = name
-        self._last = last
-        self._lock = threading.RLock()
+    def __init__(self, name: str, pool: _core.Pool) -> None:
+        self.owner = os.getpid()
+        self._name, self._pool = name, pool
         self._keys = itertools.count(1)
-        self._functions: dict[int, Callable[[], object]] = {}
-        self._watches: _core.WaitSet | None = None
-        self._thread: threading.Thread | None = None
+        self._locks: dict[int, threading.RLock] = {}  # These two are by pid, for a forked child.
+        self._shifts: dict[int, _Shift] = {}
 
-    def add(self, handle: _core.Task, function: Callable[[], object]) -> None:
-        with self._lock:
-            if not self._watches or not self._thread or not self._thread.is_alive():
-                self._watches = self._watches or _core.WaitSet()
-                self._watches.add(self._last, _core.ONCE, 0)
-                self._thread = threading.Thread(
-                    target=self._run, args=(self._watches,), name=self._name, daemon=True
-                )
-                self._thread.start()
-            key = next(self._keys)
+    def add(self, task: _core.Task | None, function: Callable[[], object]) -> None:
+        """With no task, the function is due at once."""
+        pid, key = os.getpid(), next(self._keys)
+        with self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock()):
+            if (shift := self._shifts.get(pid)) is None:
+                shift = _Shift()
+                shift.watches.add(self._pool, _core.ONCE, 0)
+                shift.thread = threading.Thread(target=self._run, args=(shift,), name=self._name, daemon=True)
+                shift.thread.start()
+                self._shifts[pid] = shift
             try:
-                self._functions[key] = function
-                self._watches.add(handle, _core.ONCE, key)
+                shift.functions[key] = function
+                shift.watches.add(task or self._pool, _core.ONCE | (0 if task else _core.ALWAYS), key)
             except BaseException:
-                self._functions.pop(key, None)
+                shift.functions.pop(key, None)
                 raise
 
-    def _run(self, watches: _core.WaitSet) -> None:
-        linger = _LINGER
+    def _run(self, shift: _Shift) -> None:
+        linger, pid = _LINGER, os.getpid()
         while True:
             try:
-                keys = watches.poll(_LINGER if self._functions else linger)
+                keys = shift.watches.poll(_LINGER if shift.functions else linger)
             except DomainError:  # Each function meets the same error.
-                keys, linger = list(self._functions), 0
+                keys, linger = list(shift.functions), 0
             for key in keys:
                 linger = linger if key else 0
                 try:
-                    self._functions.pop(key, int)()
+                    shift.functions.pop(key, int)()
                 except BaseException:
                     traceback.print_exc()
-            with self._lock:
-                if not keys and not self._functions:
-                    self._watches = None
-                    return
+            with self._locks[pid]:
+                if not shift.functions and not (keys and linger):
+                    if self._shifts.get(pid) is shift:  # Unless Ctrl-C struck as this thread started.
+                        del self._shifts[pid]
+                    del shift.watches
+                    return shift.over.set()
 
     def join(self) -> None:
-        """Wait for every function, after `last` is ready."""
-        if (thread := self._thread) and thread.is_alive() and not self.is_calling:
-            thread.join()
+        """Wait for every function, after the pool has ended."""
+        if (shift := self._shifts.get(os.getpid())) and shift.thread and not self.is_calling:
+            shift.over.wait()
+            shift.thread.join()
 
     @property
     def is_calling(self) -> bool:
-        return threading.current_thread() is self._thread
+        shift = self._shifts.get(os.getpid())
+        return shift is not None and shift.thread is threading.current_thread()

@@ -12,6 +12,7 @@ from typing import Any
 import cump
 from cump import _core
 from cump._compat import processes
+from cump._transport.waiting import Waitable
 from cump.multiprocessing._pickling import QueuePickler
 
 __all__ = ["JoinableQueue", "Queue", "SimpleQueue"]
@@ -52,21 +53,21 @@ class JoinableQueue(Queue):
         self._tasks.wait(None)
 
 
-class SimpleQueue(processes.ResultQueue):
+class SimpleQueue(processes.ResultQueue, Waitable):
     """As multiprocessing.SimpleQueue.
 
     ProcessPoolExecutor waits for results and for its workers' ends in one `select`, and takes an end that
-    shows first for a crash. So `put` itself counts each message on a descriptor, the bell, before it returns.
+    shows first for a crash. So `put` itself counts each message on an eventfd before it returns.
     """
 
     def __init__(self, *, ctx: object = None) -> None:
         self._queue = Queue()
         flags = os.EFD_SEMAPHORE | os.EFD_NONBLOCK | os.EFD_CLOEXEC
-        self._bell: Connection | None = Connection(os.eventfd(0, flags))
+        self._counter: Connection | None = Connection(os.eventfd(0, flags))
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a child that is starting can be given a descriptor without its sender's help.
-        return {"_queue": self._open(), "_bell": self._bell if processes.get_spawning_popen() else None}
+        return {"_queue": self._open(), "_counter": self._counter if processes.get_spawning_popen() else None}
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(cls, item)
@@ -78,9 +79,9 @@ class SimpleQueue(processes.ResultQueue):
 
     def put(self, obj: Any) -> None:
         queue = self._open()
-        ring = map(os.eventfd_write, [self._bell.fileno()] if self._bell else [], [1])
+        counting = map(os.eventfd_write, [self._counter.fileno()] if self._counter else [], [1])
         queue.put(obj)
-        _ = [*ring]  # Not a call, after which a signal's handler could raise though the message has gone.
+        _ = [*counting]  # Not a call, after which a signal's handler could raise though the message has gone.
 
     def get(self) -> Any:
         return self._open().get()
@@ -90,21 +91,24 @@ class SimpleQueue(processes.ResultQueue):
 
     def close(self) -> None:
         self._queue.close()
-        if self._bell:
-            self._bell.close()
+        if self._counter:
+            self._counter.close()
+
+    def _watch_as(self) -> tuple[_core.Handle, int]:
+        return self._open()._watch_as()
 
     def _read_end(self) -> _Reader:
-        if self._bell is None:
+        if self._counter is None:
             raise OSError("a SimpleQueue that came in a message has no descriptor to wait on")
-        return _Reader(self._open(), self._bell)
+        return _Reader(self._open(), self._counter)
 
 
 class _Reader:
     """What ProcessPoolExecutor uses of a pipe's read end. It serves a queue's only reader."""
 
-    def __init__(self, queue: Queue, bell: Connection) -> None:
+    def __init__(self, queue: Queue, counter: Connection) -> None:
         self._queue = queue
-        self.fileno = bell.fileno
+        self.fileno = counter.fileno
 
     def recv(self) -> Any:
         with contextlib.suppress(BlockingIOError):

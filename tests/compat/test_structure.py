@@ -15,12 +15,9 @@ import cump
 
 PACKAGE = Path(cump.__file__).parent
 
-# Files and folders whose private names are not checked.
-UNCHECKED = ["_pool", "_transport/aio.py", "multiprocessing/pool.py"]
-
 # Each may import those before it. "" is cump/__init__.py.
 LAYERS = [
-    *("_core", "_errors", "_imports", "_compat", "_transport", "_code", "_process", "_pool", ""),
+    *("_core", "_errors", "_imports", "_latch", "_compat", "_transport", "_code", "_process", "_pool", ""),
     *("multiprocessing", "data", "distributed", "ray", "_cli", "__main__", "_pyinstaller"),
 ]
 
@@ -46,7 +43,7 @@ def is_within(path, places):
 
 
 TREES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
-CHECKED = [path for path in TREES if not is_within(path, ["_compat", *UNCHECKED])]
+CHECKED = [path for path in TREES if not is_within(path, ["_compat"])]
 
 
 def is_private(name):

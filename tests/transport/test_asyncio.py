@@ -4,13 +4,18 @@ import asyncio
 import contextlib
 import functools
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE
-from tests.support.tensors import filled, value_of
-from tests.transport.common import put_values
+from cump._transport import aio
+from tests.support.gpu import stall_stream
+from tests.support.leaks import descriptors
+from tests.support.processes import PATIENCE, run_script
+from tests.support.tensors import MIB, filled, value_of
+from tests.transport.common import blocked, get_values, put_values
 
 
 def in_event_loop(test):
@@ -127,3 +132,145 @@ async def test_a_broadcast_works_from_tasks():
     sender = await waiting(broadcast.aput(2))
     assert [await subscription.aget(), await subscription.aget()] == [1, 2]
     await sender
+
+
+@in_event_loop
+async def test_async_for_reads_to_the_end_and_survives_a_cancelled_wait():
+    q = cump.Queue()
+    messages = aiter(q)
+    await cancel(await waiting(anext(messages)))
+    q.put_many(range(3))
+    q.shutdown()
+    assert [message async for message in messages] == [0, 1, 2]
+
+
+@in_event_loop
+async def test_waiters_take_no_thread_and_no_descriptor_each():
+    empty, full = [cump.Queue() for _ in range(300)], [cump.Queue(1) for _ in range(300)]
+    for q in full:
+        q.put("first")
+    threads, opened = threading.active_count(), len(descriptors())
+    readers = await waiting(asyncio.gather(*[q.aget() for q in empty]))
+    senders = await waiting(asyncio.gather(*[q.aput("second") for q in full]))
+    assert threading.active_count() <= threads and len(descriptors()) <= opened + 2
+    for number, q in enumerate(empty):
+        q.put(number)
+    assert {q.get() for q in full} == {"first"}
+    assert await readers == list(range(300))
+    await senders
+    assert {q.get_nowait() for q in full} == {"second"}
+
+
+@in_event_loop
+async def test_readers_and_senders_of_one_queue_are_served_in_order():
+    q = cump.Queue(1)
+    readers = await waiting(asyncio.gather(*[q.aget() for _ in range(50)]))
+    await asyncio.gather(*map(q.aput, range(50)))
+    assert await readers == list(range(50))
+
+
+@pytest.mark.parametrize("call", ["aget", "aput"])
+@in_event_loop
+async def test_calls_that_never_have_to_wait_let_other_tasks_run(call):
+    q, other = cump.Queue(), asyncio.ensure_future(asyncio.sleep(0))
+    for _ in range(20_000):
+        if call == "aget":
+            q.put(1)
+            await q.aget()
+        else:
+            await q.aput(1)
+            q.get()
+        if other.done():
+            break
+    assert other.done()
+
+
+@contextlib.contextmanager
+def copies_paused(monkeypatch):
+    """Large copies wait, on whichever thread makes them, until the block ends."""
+    began, resume, threads = threading.Event(), threading.Event(), []
+
+    def fill(parcel, fill=aio._fill):
+        threads.append(threading.current_thread())
+        began.set()
+        assert resume.wait(5)
+        return fill(parcel)
+
+    monkeypatch.setattr(aio, "_fill", fill)
+    yield began
+    resume.set()
+    for thread in threads:
+        thread.join(PATIENCE)
+
+
+@in_event_loop
+async def test_a_large_aput_leaves_the_loop_free_and_keeps_its_place(monkeypatch):
+    q = cump.Queue()
+    with copies_paused(monkeypatch):
+        senders = [
+            await waiting(q.aput(filled(value, "cpu", size))) for value, size in enumerate([8 * MIB, 4])
+        ]
+        assert q.empty()
+    await asyncio.gather(*senders)
+    assert get_values(q, 2) == [0, 1]
+
+
+@in_event_loop
+async def test_an_aput_cancelled_during_its_copy_sends_nothing_and_gives_back_its_room(monkeypatch):
+    q = cump.Queue(1)
+    sending = q.aput(filled(1, "cpu", 8 * MIB))
+    with copies_paused(monkeypatch) as began:
+        sending.send(None)
+        while not began.wait(0.05):
+            sending.send(None)
+        with pytest.raises(asyncio.CancelledError) as kept:  # Its traceback keeps the coroutine's variables.
+            sending.throw(asyncio.CancelledError())
+    q.put("later", timeout=5)
+    assert q.get() == "later" and q.empty() and kept.value
+
+
+@in_event_loop
+async def test_a_large_aput_needs_no_thread_of_the_loops_executor():
+    q, loop = cump.Queue(), asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    reader = await waiting(asyncio.to_thread(q.get, timeout=10))
+    await q.aput(filled(1, "cpu", 8 * MIB))
+    assert value_of(await reader) == 1
+
+
+@pytest.mark.gpu
+@in_event_loop
+async def test_the_loop_runs_while_aget_waits_for_a_gpu_copy():
+    q, tensor = cump.Queue(), filled(1, "cuda")
+    await q.aput(tensor)
+    await q.aget()
+    stalled = stall_stream(2)
+    await q.aput(tensor)
+    reader = await waiting(q.aget())
+    assert not stalled.query()
+    assert value_of(await reader) == 1
+
+
+def test_one_queue_serves_loops_in_turn_and_on_other_threads():
+    q = cump.Queue()
+    for number in range(3):
+        readers = [blocked(asyncio.run, q.aget()) for _ in range(2)]
+        q.put_many([number, number])
+        assert [reader.result(PATIENCE) for reader in readers] == [number, number]
+
+
+def test_uvloop_waits_on_queues():
+    pytest.importorskip("uvloop")
+    script = """
+        import asyncio, uvloop, numpy as np, cump
+        async def main():
+            q = cump.Queue(1)
+            async def send():
+                for size in 1, 2**23, 3:
+                    await q.aput(np.ones(size))
+                q.shutdown()
+            sender = asyncio.create_task(send())
+            print([len(message) async for message in q])
+        uvloop.run(main())
+    """
+    assert run_script(script).stdout == "[1, 8388608, 3]\n"

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import cump
@@ -20,6 +21,40 @@ def recall(name):
 
 def add(a, b=1):
     return a + b
+
+
+def nap(value):
+    """Long enough that its caller has to wait."""
+    time.sleep(0.002)
+    return value
+
+
+def after(release, value):
+    release.wait()
+    return value
+
+
+def overwrite(array):
+    """Return what was there."""
+    seen = float(array.sum())
+    array[:] = -1
+    return seen
+
+
+def fail_with(**attributes):
+    error = ValueError("with attributes")
+    vars(error).update(attributes)
+    raise error
+
+
+def stream_and_die(tokens, count):
+    tokens.put_many(range(count))
+    strike("SIGKILL")
+
+
+def exit_beside_a_thread():
+    threading.Thread(target=time.sleep, args=(3600,)).start()
+    sys.exit(0)
 
 
 def where():
