@@ -10,7 +10,6 @@ import math
 import multiprocessing
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from time import monotonic
 from types import GenericAlias
@@ -190,11 +189,12 @@ class IMapIterator:
     def __iter__(self) -> IMapIterator:
         return self
 
+    def __del__(self) -> None:
+        """An iterator that was read and then dropped was broken out of; one never read is run for effect."""
+        self._feed.is_abandoned |= self._feed.is_read
+
     def next(self, timeout: float | None = None) -> Any:
-        feed = self._feed
-        # An iterator that is read and then dropped was broken out of; one never read is run for its effects.
-        if not feed.is_read:
-            feed.is_read = bool(weakref.finalize(self, setattr, feed, "is_abandoned", True))
+        self._feed.is_read = True
         deadline = math.inf if timeout is None else monotonic() + timeout
         taken = []
         try:
