@@ -180,8 +180,9 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
         from cump._transport import aio
 
         try:
-            while not self.done():
-                yield from aio.until(self._task).__await__()
+            yield from aio.give_way().__await__()
+            while not self.done() and (task := self._task):
+                yield from aio.until(task).__await__()
         except BaseException:
             self._withdraw(_core.CALL_OFF)
             raise

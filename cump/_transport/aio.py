@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import concurrent.futures
 import contextlib
 import itertools
@@ -20,6 +21,8 @@ from cump._transport.memory import retry_with_room
 _T = TypeVar("_T")
 
 _TURN = 0.001  # Seconds for which calls that need not wait may keep the loop to themselves.
+_SPIN = 0.0001  # Seconds for which a wait may keep it, since a peer that is keeping up answers that soon.
+_MOST_UNSPUN = 1023  # Waits between two spins, while spinning does not pay.
 _RECHECK = 0.1  # Seconds after which a sender looks for room that nobody has announced.
 
 
@@ -28,10 +31,12 @@ class _Watcher:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.watches = _core.WaitSet()
-        self.turn_ends = time.monotonic() + _TURN
+        self._turn_ends = time.monotonic() + _TURN
         self._keys = itertools.count()
         self._waiters: dict[int, asyncio.Future[None]] = {}
-        self._lines: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._lines: dict[int, collections.OrderedDict[asyncio.Future[None], None]] = {}
+        self._brief = _core.WaitSet()  # It has no descriptor, so nobody has to write to one.
+        self._unspun = self._until_spin = 0
         self._descriptor = self.watches.fileno()
         loop.add_reader(self._descriptor, self._wake)
 
@@ -48,15 +53,51 @@ class _Watcher:
         if (waiter := self._waiters.get(key)) and not waiter.done():
             waiter.set_result(None)
 
-    def line_for(self, purpose: object) -> asyncio.Lock:
-        """Coroutines that want the same thing queue here, so that only the first is woken for it."""
-        return self._lines.get(purpose) or self._lines.setdefault(purpose, asyncio.Lock())
+    async def enter(self, purpose: int) -> None:
+        """Coroutines that want the same thing go one by one, so that only the first is woken for it."""
+        if (line := self._lines.get(purpose)) is None:
+            self._lines[purpose] = collections.OrderedDict()
+            return
+        line[turn := asyncio.get_running_loop().create_future()] = None
+        try:
+            await turn
+        except BaseException:
+            line.pop(turn, None)
+            if turn.done() and not turn.cancelled():
+                self.leave(purpose)
+            raise
+
+    def leave(self, purpose: int) -> None:
+        line = self._lines[purpose]
+        while line:
+            if not (turn := line.popitem(last=False)[0]).done() and not turn.get_loop().is_closed():
+                return turn.set_result(None)
+        del self._lines[purpose]
+
+    def has_had_its_turn(self) -> bool:
+        return time.monotonic() > self._turn_ends
 
     async def take_turns(self) -> None:
         await asyncio.sleep(0)
-        self.turn_ends = time.monotonic() + _TURN
+        self._turn_ends = time.monotonic() + _TURN
+
+    def _spin(self, handle: Any, flags: int) -> bool:
+        """Say whether the handle became ready. Each failure doubles the number of waits that don't try."""
+        if self._until_spin or self.has_had_its_turn():
+            self._until_spin = max(self._until_spin - 1, 0)
+            return False
+        is_ready, watch = False, self._brief.add(handle, flags | _core.ONCE, 0)
+        try:
+            is_ready = bool(self._brief.poll(_SPIN))
+        finally:
+            if not is_ready:
+                self._brief.remove(watch)
+        self._until_spin = self._unspun = 0 if is_ready else min(2 * self._unspun + 1, _MOST_UNSPUN)
+        return is_ready
 
     async def until(self, handle: Any, flags: int, patience: float | None = None) -> None:
+        if self._spin(handle, flags):
+            return
         loop = asyncio.get_running_loop()
         key = next(self._keys)
         watch = self.watches.add(handle, flags | _core.ONCE, key)
@@ -66,7 +107,7 @@ class _Watcher:
             await waiter
         finally:
             del self._waiters[key]
-            self.turn_ends = time.monotonic() + _TURN
+            self._turn_ends = time.monotonic() + _TURN
             if timer:
                 timer.cancel()
             if timer or waiter.cancelled() or not waiter.done():
@@ -92,10 +133,17 @@ async def until(handle: Any, flags: int = 0) -> None:
     await _watcher().until(handle, flags)
 
 
+async def give_way() -> None:
+    """Let other tasks run, if calls that did not have to wait have kept the loop for long."""
+    if (watcher := _watcher()).has_had_its_turn():
+        await watcher.take_turns()
+
+
 async def get(handle: _core.Handle, flags: int, try_to_get: Callable[[], _T]) -> _T:
     watcher = _watcher()
-    async with watcher.line_for(handle.id):
-        if time.monotonic() > watcher.turn_ends:
+    await watcher.enter(purpose := handle.id)
+    try:
+        if watcher.has_had_its_turn():
             await watcher.take_turns()
         while True:
             try:
@@ -105,6 +153,8 @@ async def get(handle: _core.Handle, flags: int, try_to_get: Callable[[], _T]) ->
             except queue.Empty:
                 pass
             await watcher.until(handle, flags)
+    finally:
+        watcher.leave(purpose)
 
 
 def _fill(parcel: _core.Parcel) -> bool | None:
@@ -132,19 +182,21 @@ def _fill_aside(parcel: _core.Parcel) -> asyncio.Future[bool | None]:
 async def put(handle: _core.Handle, pack: Callable[[], _core.Parcel | None]) -> None:
     """A message is published here on the loop, with no await after that, so a cancelled put sends nothing."""
     watcher = _watcher()
-    async with watcher.line_for(-handle.id):
-        if time.monotonic() > watcher.turn_ends:
+    parcel = None
+    await watcher.enter(purpose := -handle.id)
+    try:
+        if watcher.has_had_its_turn():
             await watcher.take_turns()
         parcel = pack()
-        try:
-            while parcel:
-                is_filled = await _fill_aside(parcel) if parcel.is_slow else _fill(parcel)
-                if is_filled:
-                    return parcel.publish()
-                if is_filled is None:
-                    parcel = pack()
-                else:
-                    await watcher.until(parcel, 0, _RECHECK)
-        finally:
-            if parcel:
-                parcel.abandon()
+        while parcel:
+            is_filled = await _fill_aside(parcel) if parcel.is_slow else _fill(parcel)
+            if is_filled:
+                return parcel.publish()
+            if is_filled is None:
+                parcel = pack()
+            else:
+                await watcher.until(parcel, 0, _RECHECK)
+    finally:
+        if parcel:
+            parcel.abandon()
+        watcher.leave(purpose)

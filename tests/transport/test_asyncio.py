@@ -169,6 +169,22 @@ async def test_readers_and_senders_of_one_queue_are_served_in_order():
     assert await readers == list(range(50))
 
 
+@pytest.mark.parametrize("has_been_woken", [False, True])
+@in_event_loop
+async def test_a_reader_that_is_cancelled_in_line_holds_up_none_behind_it(has_been_woken):
+    async def first_reader():
+        message = await q.aget()
+        second.cancel()
+        return message
+
+    q = cump.Queue()
+    first, second, third = [await waiting(reader) for reader in (first_reader(), q.aget(), q.aget())]
+    if not has_been_woken:
+        await cancel(second)
+    q.put_many([1, 2])
+    assert (await first, await third, second.cancelled()) == (1, 2, True)
+
+
 @pytest.mark.parametrize("call", ["aget", "aput"])
 @in_event_loop
 async def test_calls_that_never_have_to_wait_let_other_tasks_run(call):

@@ -38,6 +38,21 @@ def test_a_future_can_be_awaited_and_works_with_asyncios_own_tools():
         in_thread(asyncio.run, main(pool)).result(PATIENCE)
 
 
+def test_awaiting_quick_calls_in_a_row_lets_other_tasks_run():
+    async def main(pool):
+        for _ in range(20):
+            other = asyncio.ensure_future(asyncio.sleep(0))
+            for _ in range(1000):
+                await pool.submit(abs, 1)
+                time.sleep(0.0002)
+                if other.done():
+                    break
+            assert other.done()
+
+    with cump.Pool(1) as pool:
+        asyncio.run(main(pool))
+
+
 def test_giving_up_an_await_cancels_a_waiting_task_and_spares_a_running_one():
     async def main(futures):
         for future in futures:
