@@ -5,6 +5,7 @@ GROUPS = {
     "objects": "Python objects and NumPy arrays",
     "scaling": "many senders, one reader",
     "pool": "worker pools",
+    "waiting": "calls and waits, and how their cost grows",
     "weights": "one state dict, many readers",
     "dropin": "cump.multiprocessing",
     "cluster": "cump.distributed and cump.ray",

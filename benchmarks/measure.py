@@ -104,11 +104,11 @@ def latency(step, options):
     return Figure(mean, {f"p{rank}": samples[len(samples) * rank // 100] * 1e6 for rank in (50, 99)})
 
 
-def idle_percent(pids, options):
+def idle_percent(pids, options, periods=5):
     """The share of one core that these processes use, together, while this one sleeps."""
     # Linux's id for another process's CPU clock, as clock_getcpuclockid(3) builds it. /proc counts in 10 ms.
     clocks = [~pid << 3 | 2 for pid in pids]
-    window = 0.05 if options.quick else 5 * options.seconds
+    window = 0.05 if options.quick else periods * options.seconds
     time.sleep(window / 4)  # Lets any spinning end.
     before = sum(map(time.clock_gettime, clocks))
     seconds = elapsed(time.sleep, window)

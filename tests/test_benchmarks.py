@@ -49,7 +49,9 @@ def test_a_quick_run_fills_every_cell_and_its_results_can_be_shown_again(device,
     printed = run_python("-m", "benchmarks", *options, timeout=115).stdout
     cells = json.loads(saved.read_text())["cells"]
 
-    assert {cell["group"] for cell in cells} == set(GROUPS) - ({"objects"} if device == "cuda" else set())
+    assert {cell["group"] for cell in cells} == set(GROUPS) - (
+        {"objects", "waiting"} if device == "cuda" else set()
+    )
     for cell in cells:
         if cell["status"] != "missing" or cell["contender"] not in OPTIONAL_PEERS:
             assert cell["status"] == "ok", cell
