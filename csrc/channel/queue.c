@@ -135,6 +135,7 @@ int cump_queue_subscribe(cump_ref broadcast, cump_ref member, cump_ref *hold)
         return status;
 
     cump_ref queue = CUMP_HOLD_AT(*hold)->target;
+    cump_hold_move_to_front(*hold);
     CUMP_QUEUE_AT(queue)->broadcast = broadcast;
     CUMP_QUEUE_AT(queue)->next_subscription = source->first_subscription;
     CUMP_SET(source->first_subscription, queue);
@@ -193,15 +194,24 @@ bool cump_queue_takes_puts(cump_ref ref)
     return cump_ref_kind(ref) == CUMP_QUEUE && !has_flag(CUMP_QUEUE_AT(ref), CUMP_QUEUE_SUBSCRIPTION);
 }
 
-/* The other subscriptions that this member was offered with that one are for its fellows. */
+static bool is_on_subscription(cump_ref hold)
+{
+    cump_ref target = CUMP_HOLD_AT(hold)->target;
+    return cump_ref_kind(target) == CUMP_QUEUE && has_flag(CUMP_QUEUE_AT(target), CUMP_QUEUE_SUBSCRIPTION);
+}
+
+/* The other subscriptions that this member was offered with that one are for its fellows. Its holds on
+ * subscriptions are the first in its list. */
 static void stand_by(cump_ref member, cump_ref broadcast)
 {
-    CUMP_EACH_HOLD (hold, member) {
-        cump_ref target = CUMP_HOLD_AT(hold)->target;
-        if (cump_ref_kind(target) == CUMP_QUEUE && CUMP_QUEUE_AT(target)->broadcast == broadcast &&
-            has_flag(CUMP_QUEUE_AT(target), CUMP_QUEUE_OFFERED) &&
+    for (cump_ref hold = cump_object_at(member)->first_hold, next; hold && is_on_subscription(hold);
+         hold = next) {
+        const struct cump_queue *queue = CUMP_QUEUE_AT(CUMP_HOLD_AT(hold)->target);
+        next = CUMP_HOLD_AT(hold)->record.next;
+        if (queue->broadcast == broadcast && has_flag(queue, CUMP_QUEUE_OFFERED) &&
             !(CUMP_HOLD_AT(hold)->flags & CUMP_HOLD_READER))
             cump_hold_change_flags(hold, CUMP_HOLD_BYSTANDER, 0);
+        cump_ledger_commit();
     }
 }
 
@@ -439,6 +449,9 @@ static enum cump_readiness probe(cump_ref queue, struct cump_watch *watch)
 static void count_hold(const struct cump_hold *hold, int step)
 {
     struct cump_queue *queue = CUMP_QUEUE_AT(hold->target);
+    if (step > 0 && has_flag(queue, CUMP_QUEUE_SUBSCRIPTION) && cump_ref_kind(hold->owner) == CUMP_MEMBER)
+        cump_hold_move_to_front(
+            cump_ref_make(CUMP_HOLD, (uint32_t)(hold - cump_ledger->holds))); /* see stand_by */
     if (hold->flags & CUMP_HOLD_PRODUCER) {
         CUMP_SET(queue->producers, queue->producers + step);
         if (step > 0 && queue->producers == 1 && queue->deaths.count)

@@ -25,7 +25,8 @@ void cump_queue_wake_readers(cump_ref queue);
 /* Whether `ref` is a queue or a broadcast. */
 bool cump_queue_takes_puts(cump_ref ref);
 
-/* Makes a subscription end with this hold. Fails if it was offered to several, and another has taken it. */
+/* Makes a subscription end with this hold. Fails if it was offered to several, and another has taken it. It
+ * may commit. */
 int cump_queue_take_subscription(cump_ref hold);
 
 /* Ends the full subscriptions that only bystanders have held for a while, committing as it goes. */

@@ -79,6 +79,14 @@ static void leave_line(cump_ref task)
         cump_object_schedule(record->caller);
 }
 
+static void offer(const struct cump_task *task)
+{
+    if (task->mailbox)
+        wake(CUMP_MAILBOX_AT(task->mailbox)->worker);
+    else
+        offer_shared_task(task->pool);
+}
+
 /* A task that has waited before goes first. */
 static void enqueue(cump_ref task)
 {
@@ -92,10 +100,7 @@ static void enqueue(cump_ref task)
         CUMP_SET(record->serial, pool->serial);
         cump_list_append(line_of(record), task, IN_LINE);
     }
-    if (record->mailbox)
-        wake(CUMP_MAILBOX_AT(record->mailbox)->worker);
-    else
-        offer_shared_task(record->pool);
+    offer(record);
 }
 
 static void count_task(const struct cump_task *task, int step)
@@ -167,6 +172,8 @@ void cump_task_cancel(cump_ref task, bool calls_off)
 {
     struct cump_task *record = CUMP_TASK_AT(task);
     if (record->state < CUMP_TASK_RUNNING) {
+        if (record->state == CUMP_TASK_WAITING)
+            offer(record); /* it may have held up its caller's later ones */
         cump_task_finish(task, CUMP_TASK_CANCELLED, 0);
     } else if (record->state == CUMP_TASK_RUNNING && calls_off) {
         CUMP_SET(record->flags, record->flags | CUMP_TASK_CALLED_OFF);
@@ -325,14 +332,24 @@ static void take_mailbox(cump_ref worker)
         give_up_mailbox(mailbox->worker);
     }
     CUMP_SET(mailbox->worker, worker);
+    wake(worker);
 }
 
-void cump_worker_enrol(cump_ref worker)
+int cump_worker_create(cump_ref mailbox, bool is_successor, cump_ref *hold)
 {
-    const struct cump_worker *record = CUMP_WORKER_AT(worker);
+    int status = cump_object_create(CUMP_WORKER, cump_self, hold);
+    if (status < 0)
+        return status;
+    cump_ref worker = CUMP_HOLD_AT(*hold)->target;
+    struct cump_worker *record = CUMP_WORKER_AT(worker);
+    record->flags = is_successor ? CUMP_WORKER_SUCCESSOR : 0;
+    cump_object_link(&record->pool, CUMP_MAILBOX_AT(mailbox)->pool);
+    cump_object_link(&record->mailbox, mailbox);
     cump_list_append(&CUMP_POOL_AT(record->pool)->workers, worker, WORKER_IN_POOL);
-    if (!(record->flags & CUMP_WORKER_SUCCESSOR))
+    if (!is_successor)
         take_mailbox(worker);
+    cump_hold_change_flags(*hold, CUMP_HOLD_MAIN, 0);
+    return CUMP_OK;
 }
 
 void cump_worker_become_ready(cump_ref worker)
@@ -407,6 +424,7 @@ void cump_worker_start_task(cump_ref worker, cump_ref task)
     CUMP_SET(pool->running, pool->running + 1);
     CUMP_SET(pool->started, pool->started + 1);
     cump_worker_wait(worker, 0);
+    cump_watches_stir(worker); /* a watch that is not ready puts it back among the waiters */
     if (!(record->flags & CUMP_WORKER_HAS_RUN))
         add_flags(record, CUMP_WORKER_HAS_RUN, 0);
     offer_shared_task(record->pool);
@@ -467,11 +485,15 @@ static enum cump_readiness probe_worker(cump_ref worker, struct cump_watch *watc
     return is_pending ? CUMP_PENDING : CUMP_NOT_READY;
 }
 
-/* The owner's hold. A worker is buried before it can be freed, so that none of its tasks is left running. */
+/* The owner's hold. A worker is buried before it can be freed, so that none of its tasks is left running. If
+ * the owner has died, its pool ends first: that is what happened to those tasks. */
 static void drop_worker(const struct cump_hold *hold)
 {
-    if (hold->flags & CUMP_HOLD_MAIN)
-        cump_worker_bury(hold->target, 0);
+    if (!(hold->flags & CUMP_HOLD_MAIN))
+        return;
+    if (hold->owner != cump_self)
+        cump_pool_end(CUMP_WORKER_AT(hold->target)->pool, 0, true);
+    cump_worker_bury(hold->target, 0);
 }
 
 static void dispose_of_worker(cump_ref worker)

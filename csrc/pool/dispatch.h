@@ -38,7 +38,8 @@ void cump_task_finish(cump_ref task, enum cump_task_state state, cump_ref reply)
 /* Cancels a task that has not started. `calls_off` also tells the worker of one that has. */
 void cump_task_cancel(cump_ref task, bool calls_off);
 
-void cump_worker_enrol(cump_ref worker);
+/* The worker is buried as `hold` goes, at the latest. */
+int cump_worker_create(cump_ref mailbox, bool is_successor, cump_ref *hold);
 void cump_worker_become_ready(cump_ref worker);
 
 /* Whether it will be given no more tasks, and should exit. */

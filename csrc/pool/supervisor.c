@@ -63,27 +63,18 @@ static int add_seat(struct cump_supervisor *supervisor, uint32_t index, bool is_
     return CUMP_OK;
 }
 
-/* The worker is buried as this lease goes, at the latest. */
 static int make_worker(const struct cump_supervisor *supervisor, struct seat *seat, struct cump_wait *wait)
 {
     cump_ref hold = 0;
     int status = cump_lease_begin(&seat->child.worker, wait);
     if (status < 0)
         return status;
-    const struct cump_mailbox *mailbox = mailbox_at(supervisor, seat->child.index);
+    cump_ref ref = cump_lease_ref(supervisor->mailboxes[seat->child.index]);
+    const struct cump_mailbox *mailbox = CUMP_MAILBOX_AT(ref);
     /* A successor has taken over since the last worker here ended. */
-    status = !seat->is_successor && mailbox->worker ? CUMP_GONE
-                                                    : cump_object_create(CUMP_WORKER, cump_self, &hold);
-    if (status == CUMP_OK) {
-        cump_ref ref = CUMP_HOLD_AT(hold)->target;
-        struct cump_worker *worker = CUMP_WORKER_AT(ref);
-        worker->flags = seat->is_successor ? CUMP_WORKER_SUCCESSOR : 0;
-        cump_object_link(&worker->pool, cump_lease_ref(supervisor->pool));
-        cump_object_link(&worker->mailbox, cump_lease_ref(supervisor->mailboxes[seat->child.index]));
-        cump_worker_enrol(ref);
-        cump_hold_change_flags(hold, CUMP_HOLD_MAIN, 0);
-        seat->child.version = mailbox->version + seat->is_successor;
-    }
+    bool is_superfluous = !seat->is_successor && mailbox->worker;
+    status = is_superfluous ? CUMP_GONE : cump_worker_create(ref, seat->is_successor, &hold);
+    seat->child.version = mailbox->version + seat->is_successor;
     return cump_lease_finish(status, hold, &seat->child.worker, wait);
 }
 
@@ -156,13 +147,13 @@ static int take_news(struct cump_supervisor *supervisor)
 static int64_t condemn_if_overrun(struct seat *seat, int64_t limit, int64_t now)
 {
     struct cump_worker *worker = worker_of(seat);
-    int64_t next = now + limit;
+    int64_t left = limit;
     for (cump_ref ref = worker->running.first; ref; ref = CUMP_TASK_AT(ref)->in_line.next) {
         struct cump_task *task = CUMP_TASK_AT(ref);
         if (!task->started_at || task->flags & CUMP_TASK_OVERRUN)
             continue;
-        if (task->started_at + limit > now) {
-            next = CUMP_MIN(next, task->started_at + limit);
+        if (now - task->started_at < limit) {
+            left = CUMP_MIN(left, limit - (now - task->started_at));
             continue;
         }
         CUMP_SET(task->flags, task->flags | CUMP_TASK_OVERRUN);
@@ -170,7 +161,7 @@ static int64_t condemn_if_overrun(struct seat *seat, int64_t limit, int64_t now)
         cump_ledger_commit();
         seat->must_be_killed = true;
     }
-    return next;
+    return now + CUMP_MIN(left, CUMP_IDLE_RECHECK);
 }
 
 /* What the ledger asks of the supervisor. CUMP_SHUT_DOWN once the pool has ended. */

@@ -120,6 +120,8 @@ WRAP(int, connect, -1, ENOMEM, (int a, const struct sockaddr *b, socklen_t c), (
 WRAP(int, accept4, -1, EMFILE, (int a, struct sockaddr *b, socklen_t *c, int d), (a, b, c, d))
 WRAP(int, getsockopt, -1, ENOBUFS, (int a, int b, int c, void *d, socklen_t *e), (a, b, c, d, e))
 WRAP(ssize_t, sendmsg, -1, ENOBUFS, (int a, const struct msghdr *b, int c), (a, b, c))
+WRAP(ssize_t, sendto, -1, ENOBUFS, (int a, const void *b, size_t c, int d, const struct sockaddr *e, socklen_t f),
+     (a, b, c, d, e, f))
 WRAP(ssize_t, recvmsg, -1, ENOMEM, (int a, struct msghdr *b, int c), (a, b, c))
 WRAP(int, poll, -1, ENOMEM, (struct pollfd *a, nfds_t b, int c), (a, b, c))
 WRAP(long, syscall, -1, ENOMEM, (long a, long b, long c, long d, long e, long f, long g), (a, b, c, d, e, f, g))

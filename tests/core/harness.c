@@ -198,6 +198,11 @@ static const struct {
     {"limit", test_limit},
     {"stranger", test_stranger},
     {"threads", test_threads},
+    {"pool-threads", test_pool_threads},
+    {"random-calls", test_random_calls},
+    {"case", test_case},
+    {"cost", test_cost},
+    {"supervisor", test_supervisor},
 };
 
 /* Ends whatever the test left running, and then sees its keeper leave by itself. */

@@ -41,29 +41,45 @@ static struct cump_memory late_writer = {.ops = &late_writer_ops};
 
 int put(struct cump_lease *queue, struct letter letter, struct cump_wait *wait)
 {
+    return send_to(&(struct cump_outgoing){.queue = queue}, letter, wait);
+}
+
+int send_to(struct cump_outgoing *outgoing, struct letter letter, struct cump_wait *wait)
+{
     struct cump_payload head = {.memory = &cump_host_memory, .bytes = letter.bytes ? letter.bytes : KIB};
-    struct cump_outgoing outgoing = {.queue = queue,
-                                     .payload = &head,
-                                     .payload_count = 1,
-                                     .attachments = letter.attachments,
-                                     .attachment_count = letter.attachment_count,
-                                     .bytes = head.bytes};
-    int status = cump_send_reserve(&outgoing, wait);
+    outgoing->payload_count = 1;
+    outgoing->attachments = letter.attachments;
+    outgoing->attachment_count = letter.attachment_count;
+    outgoing->bytes = head.bytes;
+    outgoing->payload = &head;
+    int status = cump_send_reserve(outgoing, wait);
+    outgoing->payload = NULL;
     if (status < 0)
         return status;
     if (!letter.is_late) {
         fill(head.base, letter.serial, head.bytes);
-        return cump_send_publish(&outgoing, wait);
+        return cump_send_publish(outgoing, wait);
     }
     ((uint64_t *)head.base)[1] = 0; /* whatever the block held before is no longer whole */
-    MUST(cump_signal_take(&outgoing.flight->signal, (struct cump_memory *[]){&late_writer}, 1, wait));
-    struct cump_signal signal = outgoing.flight->signal;
-    status = cump_send_publish(&outgoing, wait);
+    MUST(cump_signal_take(&outgoing->flight->signal, (struct cump_memory *[]){&late_writer}, 1, wait));
+    struct cump_signal signal = outgoing->flight->signal;
+    status = cump_send_publish(outgoing, wait);
     CUMP_STEP();
+    if (letter.meanwhile)
+        letter.meanwhile();
     fill(head.base, letter.serial, head.bytes);
     cump_signal_land(&signal, 0);
     CUMP_STEP();
     return status;
+}
+
+uint64_t check_receipt(const struct cump_receipt *receipt)
+{
+    CHECK(receipt->slot_count > 0);
+    for (uint32_t i = 1; i < receipt->slot_count; i++)
+        if (receipt->slots[i]->base)
+            check_whole(receipt->slots[i]->base);
+    return check_whole(receipt->slots[0]->base);
 }
 
 int take(struct cump_receipt *receipt, uint64_t *serial, struct cump_wait *wait)
@@ -75,11 +91,7 @@ int take(struct cump_receipt *receipt, uint64_t *serial, struct cump_wait *wait)
     } while (status == CUMP_OK && receipt->losses);
     if (status < 0)
         return status;
-    CHECK(receipt->slot_count > 0);
-    for (uint32_t i = 1; i < receipt->slot_count; i++)
-        if (receipt->slots[i]->base)
-            check_whole(receipt->slots[i]->base);
-    *serial = check_whole(receipt->slots[0]->base);
+    *serial = check_receipt(receipt);
     return CUMP_OK;
 }
 

@@ -29,6 +29,26 @@ static int make_loan(struct cump_lease **lease)
     return new_loan(lease, NULL);
 }
 
+static int make_pool(struct cump_lease **lease)
+{
+    return cump_pool_new(&(struct cump_pool_options){0}, lease, PATIENTLY);
+}
+
+static int make_set(struct cump_lease **lease)
+{
+    return cump_wait_set_new(lease, PATIENTLY);
+}
+
+/* A finished task needs neither its pool nor its caller. */
+static int make_task(struct cump_lease **lease)
+{
+    struct cump_lease *pool = new_pool((struct cump_pool_options){0});
+    struct cump_lease *caller = new_mailbox(pool, CUMP_FOR_CALLER);
+    int status = submit(caller, (struct call){0}, lease);
+    RELEASE(pool, caller);
+    return status;
+}
+
 static int make_block(struct cump_lease **lease)
 {
     return new_block(1, CUMP_ALIGNMENT, lease);
@@ -116,6 +136,9 @@ static const struct limit {
     {"subscriptions", CUMP_MAX_SUBSCRIPTIONS, make_subscription, publish_to_all},
     {"segments", CUMP_MAX_SEGMENTS, make_segment, NULL},
     {"lent tensors", CUMP_MAX_LOANS, make_loan, NULL},
+    {"pools", CUMP_MAX_POOLS, make_pool, NULL},
+    {"event loops", CUMP_MAX_WAIT_SETS, make_set, NULL},
+    {"tasks", CUMP_MAX_TASKS, make_task, NULL},
 };
 
 static void reach_limit(const struct limit *limit)

@@ -14,13 +14,6 @@
 #define TIMEOUT CUMP_MS
 #define SCHEDULING (5 * CUMP_SECOND) /* that a busy machine may add to a call */
 
-#define TRY(call)             \
-    do {                      \
-        int outcome = (call); \
-        if (outcome < 0)      \
-            return outcome;   \
-    } while (0)
-
 enum { BLOCK, FLAG, LOAN, OTHER_QUEUE, ATTACHMENTS };
 
 static struct scene {
@@ -170,6 +163,17 @@ static int act_share(void)
     cump_lease_release(block);
     TRY(status);
     return cump_release_flush(PATIENTLY);
+}
+
+static int act_lend(void)
+{
+    struct cump_lease *loan = NULL;
+    TRY(new_loan(&loan, NULL));
+    int status = send_letter((struct letter){.attachments = &loan, .attachment_count = 1});
+    cump_lease_release(loan);
+    TRY(status);
+    TRY(receive());
+    return receive();
 }
 
 static int foreign_file = -1;
@@ -329,6 +333,8 @@ static const struct scenario scenarios[] = {
     {"command", act_command, .queue_flags = CUMP_QUEUE_NAMED, .messages = 1},
     {"tickets", act_tickets, .prepare = issue_ticket, .check = redeem_what_is_left, .needs_keeper = true},
     {"fork", act_fork, .messages = 1, .needs_keeper = true},
+    {"lend", act_lend, .messages = 1},
+    {0},
 };
 
 const struct scenario *scenario_open(const char *name)
@@ -336,11 +342,12 @@ const struct scenario *scenario_open(const char *name)
     account = shared_zeroes(sizeof *account);
     join();
     MUST(new_block(0, KIB, &pin));
-    size_t index = 0;
-    while (index < COUNT_OF(scenarios) && strcmp(scenarios[index].name, name) != 0)
-        index++;
-    CHECK(index < COUNT_OF(scenarios));
-    return &scenarios[index];
+    const struct scenario *tables[] = {scenarios, scenarios_of_waiters, scenarios_of_pools};
+    for (size_t i = 0; i < COUNT_OF(tables); i++)
+        for (const struct scenario *scenario = tables[i]; scenario->name; scenario++)
+            if (strcmp(scenario->name, name) == 0)
+                return scenario;
+    fail(__FILE__, __LINE__, "there is such a scenario");
 }
 
 void scene_set(const struct scenario *scenario)
@@ -433,9 +440,9 @@ static int peek(struct cump_wait *wait)
     return CUMP_OK;
 }
 
-enum call { PUT, GET, PEEK, AWAIT_FLAG, CALLS };
+enum probe { PUT, GET, PEEK, AWAIT_FLAG, CALLS };
 
-static int make_call(enum call call, struct cump_lease *side, struct cump_wait *wait)
+static int make_call(enum probe call, struct cump_lease *side, struct cump_wait *wait)
 {
     uint64_t serial = 0;
     switch (call) {
@@ -452,7 +459,7 @@ static int make_call(enum call call, struct cump_lease *side, struct cump_wait *
 
 void scene_probe(int64_t grace)
 {
-    for (enum call call = PUT; call < CALLS; call++) {
+    for (enum probe call = PUT; call < CALLS; call++) {
         struct cump_wait wait = {.deadline = cump_now() + TIMEOUT, .grace = grace};
         int status = make_call(call, scene.attachments[OTHER_QUEUE], &wait);
         CHECK(status == CUMP_OK || status == CUMP_TIMED_OUT || status == CUMP_SHUT_DOWN);

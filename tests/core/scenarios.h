@@ -14,6 +14,9 @@ struct scenario {
     bool needs_keeper;
 };
 
+/* Each ends with one that has no name. */
+extern const struct scenario scenarios_of_waiters[], scenarios_of_pools[];
+
 /* Joins a domain, and maps the memory that small messages use. */
 const struct scenario *scenario_open(const char *name);
 

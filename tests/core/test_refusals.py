@@ -7,13 +7,14 @@ def test_the_keeper_survives_truncated_and_malformed_requests(build):
 
 
 @pytest.mark.parametrize(
-    "what", ["processes", "queues", "blocks", "references", "subscriptions", "segments", "messages", "GPUs"]
+    "what",
+    ["processes", "queues", "blocks", "references", "subscriptions", "segments", "messages", "GPUs", "tasks"],
 )
 def test_a_limit_is_refused_by_name_and_the_domain_goes_on(build, what):
     build("address").run("limit", what)
 
 
-@pytest.mark.parametrize("what", ["queues", "events", "lent tensors"])
+@pytest.mark.parametrize("what", ["queues", "events", "lent tensors", "pools", "event loops"])
 def test_a_stated_limit_can_be_reached(build, what):
     build("plain").run("limit", what)
 

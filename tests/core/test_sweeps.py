@@ -1,12 +1,14 @@
-"""A fault at each step of each scenario in scenarios.c, followed by the checks of `scene_check`."""
+"""A fault at each step of each scenario in scenarios*.c, followed by the checks of `scene_check`."""
 
 import os
 
 import pytest
 
+POOLS = ["call", "cancel", "work", "retry", "own"]
 WITHOUT_KEEPER = [
     *("put", "put-late", "abandon", "evict", "get", "put-back", "forward", "share", "drop-queue"),
-    *("publish", "publish-late", "publish-evict", "subscribe", "command"),
+    *("publish", "publish-late", "publish-evict", "subscribe", "command", "lend"),
+    *("stir", "watch", "line", *POOLS),
 ]
 SCENARIOS = [*WITHOUT_KEEPER, "grow", "map", "share-foreign", "tickets", "fork"]
 
@@ -16,6 +18,9 @@ REACHED = {
     "grow": {"memfd_create", "fallocate", "mmap", "sendmsg", "recvmsg", "poll"},
     "map": {"mmap", "sendmsg", "recvmsg"},
     "tickets": {"fallocate", "sendmsg"},
+    "stir": {"sendto"},
+    "watch": {"socket", "bind", "sendto"},
+    "work": {"sendto"},
     "fork": {"socket", "connect", "accept4", "getsockopt"},
 }
 
@@ -38,7 +43,8 @@ def test_a_kill_at_any_step_leaves_each_message_whole_or_absent(build, scenario)
 
 @pytest.mark.parametrize("scenario", WITHOUT_KEEPER)
 def test_a_second_kill_at_any_step_of_recovery_does_no_more_harm(build, scenario):
-    assert count_faults(build("plain"), "kills-in-recovery", scenario, every(23)) > 0
+    stride = every(151 if scenario in POOLS else 23)
+    assert count_faults(build("plain"), "kills-in-recovery", scenario, stride) > 0
 
 
 def test_a_keeper_killed_while_it_cleans_up_leaves_a_sound_ledger_and_an_error(build):
