@@ -20,7 +20,7 @@ KEEPER_SOURCES = [
     "csrc/channel/producers.c",
     "csrc/channel/queue.c",
     "csrc/channel/watch.c",
-    "csrc/pool/dispatch.c",
+    "csrc/pool/dispatch/*.c",
     "csrc/pool/rules.c",
 ]
 FLAGS = [

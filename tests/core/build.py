@@ -13,7 +13,7 @@ import pytest
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE.parents[1] / "csrc"
-CORE_FOLDERS = ("ledger", "member", "memory", "memory/host", "channel", "pool")
+CORE_FOLDERS = ("ledger", "member", "memory", "memory/host", "channel", "pool", "pool/dispatch")
 CORE = [source for folder in CORE_FOLDERS for source in sorted((SOURCES / folder).glob("*.c"))]
 SKIPPED = 77
 

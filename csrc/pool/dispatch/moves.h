@@ -1,0 +1,27 @@
+/* What the files of this folder share. Each calls only those before it: waking.c, tasks.c, pools.c,
+ * workers.c. */
+#ifndef CUMP_MOVES_H
+#define CUMP_MOVES_H
+
+#include "channel/watch.h"
+#include "ledger/list.h"
+#include "pool/dispatch.h"
+
+#define CUMP_IN_LINE offsetof(struct cump_task, in_line)
+
+/* Does nothing for 0. */
+void cump_worker_wake(cump_ref worker);
+
+/* It commits. */
+void cump_workers_wake_all(const struct cump_list *waiters);
+
+/* For each shared task that comes, and again whenever the worker that was woken for one may not take it. */
+void cump_pool_offer_task(cump_ref pool);
+
+/* Takes a task out of the list that its state names. */
+void cump_task_leave_line(cump_ref task);
+
+/* Makes it wait for a worker. One that has waited before goes first. */
+void cump_task_enqueue(cump_ref task);
+
+#endif
