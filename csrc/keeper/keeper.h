@@ -22,12 +22,12 @@ struct cump_client {
     cump_ref member; /* 0 until it joins */
     cump_ref parent; /* of a stand-in with no pid yet: the member that it ends with */
     int64_t since;   /* ns; when it connected or, once it has, hung up. 0 for a stand-in */
-    bool is_observer;
+    bool is_stand_in, is_observer;
     bool has_request; /* in this round */
     bool has_ended;   /* and waits to be reaped */
 };
 
-#define CUMP_MAX_CLIENTS (2 * CUMP_MAX_MEMBERS)
+#define CUMP_MAX_CLIENTS (CUMP_MAX_MEMBERS + CUMP_MAX_PROCESSES)
 
 extern struct cump_client cump_clients[CUMP_MAX_CLIENTS];
 extern size_t cump_client_count;

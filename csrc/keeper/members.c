@@ -44,14 +44,25 @@ struct cump_client *cump_client_add(int socket)
     return client;
 }
 
+/* A child has a stand-in from its start, and is a member besides once it joins, so the two are counted apart.
+ * The first process has no stand-in. */
+static bool has_room_for(const struct cump_client *client)
+{
+    uint32_t joined = 0;
+    uint32_t stand_ins = 0;
+    for (size_t i = 0; i < cump_client_count; i++)
+        if (cump_clients[i].member)
+            *(cump_clients[i].is_stand_in ? &stand_ins : &joined) += 1;
+    return joined < CUMP_MAX_PROCESSES && (!client->is_stand_in || 1 + stand_ins < CUMP_MAX_PROCESSES);
+}
+
 int cump_client_enrol(struct cump_client *client)
 {
+    if (!has_room_for(client))
+        return CUMP_FAIL(CUMP_LIMIT, "this domain has reached its limit of %u processes", CUMP_MAX_PROCESSES);
     uint32_t index = 1;
     while (index < cump_ledger->members_used && cump_ledger->members[index].object.record.generation % 2)
         index++;
-    if (index == CUMP_MAX_MEMBERS)
-        return CUMP_FAIL(CUMP_LIMIT, "this domain has reached its limit of %u processes",
-                         CUMP_MAX_MEMBERS - 1);
     struct cump_member *member = &cump_ledger->members[index];
     int status = cump_ledger_back(cump_ledger->ready_words[index], sizeof cump_ledger->ready_words[index]);
     if (status < 0)

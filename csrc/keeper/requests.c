@@ -53,6 +53,7 @@ static int add_stand_in(const struct cump_client *client, struct cump_packet *pa
     struct cump_client *stand_in = cump_client_add(-1);
     if (!stand_in)
         return CUMP_FAIL(CUMP_LIMIT, "the keeper has reached its limit of connections");
+    stand_in->is_stand_in = true;
     int status = cump_client_enrol(stand_in);
     stand_in->has_ended = status < 0;
     if (status < 0)

@@ -30,9 +30,11 @@
 #define CUMP_LAYOUT_VERSION 2U
 
 /* Only address space is set aside for these; memory is taken as the tables fill. */
-#ifndef CUMP_MAX_MEMBERS
-#define CUMP_MAX_MEMBERS 4096U
+#ifndef CUMP_MAX_PROCESSES
+#define CUMP_MAX_PROCESSES 4095U
 #endif
+#define CUMP_MAX_MEMBERS \
+    (2 * CUMP_MAX_PROCESSES) /* the domain, the processes, and their children's stand-ins */
 #ifndef CUMP_MAX_QUEUES
 #define CUMP_MAX_QUEUES (1U << 16)
 #endif

@@ -279,7 +279,7 @@ static PyObject *limits(PyObject *module, PyObject *unused)
 {
     (void)module;
     (void)unused;
-    return Py_BuildValue("{sIsIsIsIsIsIsIsIsI}", "processes", CUMP_MAX_MEMBERS - 1, "queues", CUMP_MAX_QUEUES,
+    return Py_BuildValue("{sIsIsIsIsIsIsIsIsI}", "processes", CUMP_MAX_PROCESSES, "queues", CUMP_MAX_QUEUES,
                          "subscriptions", CUMP_MAX_SUBSCRIPTIONS, "events", CUMP_MAX_FLAGS, "messages",
                          CUMP_MAX_MESSAGES, "blocks", CUMP_MAX_BLOCKS, "segments", CUMP_MAX_SEGMENTS,
                          "lent_tensors", CUMP_MAX_LOANS, "gpus", CUMP_MAX_ARENAS - 1);

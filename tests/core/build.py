@@ -20,7 +20,7 @@ SKIPPED = 77
 FLAGS = ["-std=gnu11", "-g1", "-pthread", "-D_GNU_SOURCE", "-DCUMP_TESTING", "-U_FORTIFY_SOURCE"]
 WARNINGS = ["-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror"]
 LOW_LIMITS = [
-    "-DCUMP_MAX_MEMBERS=32U",
+    "-DCUMP_MAX_PROCESSES=31U",
     "-DCUMP_MAX_QUEUES=2000U",
     "-DCUMP_MAX_BLOCKS=3000U",
     "-DCUMP_MAX_HOLDS=10000U",

@@ -191,31 +191,54 @@ static void reach_limit_of_gpus(void)
     cump_graph_unlock();
 }
 
-/* Stand-ins are members too, and cost no process. */
-static void reach_limit_of_members(void)
+static int ask(enum cump_request request, uint64_t *value, uint64_t pid)
 {
-    struct cump_packet packet;
-    cump_id last = 0;
-    int status = CUMP_OK;
-    while (status == CUMP_OK) {
-        packet = (struct cump_packet){.code = CUMP_ADD_STAND_IN};
-        status = cump_member_ask(&packet, -1, NULL, PATIENTLY);
-        last = status == CUMP_OK ? packet.values[0] : last;
+    struct cump_packet packet = {.code = request, .values = {*value, pid}};
+    int status = cump_member_ask(&packet, -1, NULL, PATIENTLY);
+    *value = packet.values[0];
+    return status;
+}
+
+/* Returns a child that has tried to join, and has then stopped. */
+static pid_t start_child(bool has_room)
+{
+    pid_t child = fork_child();
+    if (child == 0) {
+        int status = cump_member_enter(PATIENTLY);
+        CHECK(has_room ? status == CUMP_OK : status == CUMP_DOMAIN && was_explained_by("at a limit"));
+        (void)raise(SIGSTOP);
+        _exit(0);
     }
-    check_limit_is_named(status, CUMP_MAX_MEMBERS - 1, "processes");
-    CHECK(count_members() == CUMP_MAX_MEMBERS - 1);
-    for (int has_room = 0; has_room < 2; has_room++) {
-        pid_t child = fork_child();
-        if (child == 0) {
-            status = cump_member_enter(PATIENTLY);
-            CHECK(has_room ? status == CUMP_OK : status == CUMP_DOMAIN && was_explained_by("at a limit"));
-            _exit(0);
-        }
-        CHECK(await_child(child) == 0);
-        packet = (struct cump_packet){.code = CUMP_BIND_STAND_IN, .values = {last}};
-        CHECK(has_room || cump_member_ask(&packet, -1, NULL, PATIENTLY) == CUMP_OK);
-        AWAIT(count_members() == CUMP_MAX_MEMBERS - 2);
+    CHECK(await_child(child) == SIGSTOP);
+    return child;
+}
+
+static void end_child(pid_t child)
+{
+    kill(child, SIGCONT);
+    CHECK(await_child(child) == 0);
+}
+
+/* Each child has a stand-in, as one that cump starts does. One too many is refused before any has joined. */
+static void reach_limit_of_processes(void)
+{
+    static cump_id stand_ins[CUMP_MAX_PROCESSES];
+    static pid_t children[CUMP_MAX_PROCESSES];
+    for (unsigned i = 1; i < CUMP_MAX_PROCESSES; i++)
+        MUST(ask(CUMP_ADD_STAND_IN, &stand_ins[i], 0));
+    check_limit_is_named(ask(CUMP_ADD_STAND_IN, &stand_ins[0], 0), CUMP_MAX_PROCESSES, "processes");
+    for (unsigned i = 1; i < CUMP_MAX_PROCESSES; i++) {
+        children[i] = start_child(true);
+        MUST(ask(CUMP_BIND_STAND_IN, &stand_ins[i], (uint64_t)children[i]));
     }
+    end_child(start_child(false));
+    end_child(children[1]);
+    AWAIT(count_members() == 2 * CUMP_MAX_PROCESSES - 3);
+    children[1] = start_child(true);
+    check_limit_is_named(ask(CUMP_ADD_STAND_IN, &stand_ins[0], 0), CUMP_MAX_PROCESSES, "processes");
+    for (unsigned i = 1; i < CUMP_MAX_PROCESSES; i++)
+        end_child(children[i]);
+    AWAIT(count_members() == 1);
 }
 
 /* WHAT */
@@ -233,7 +256,7 @@ void test_limit(char **arguments)
         reach_limit_of_gpus();
     } else {
         CHECK(strcmp(arguments[0], "processes") == 0);
-        reach_limit_of_members();
+        reach_limit_of_processes();
     }
     check_round_trip();
     check_ledger_is_empty(NULL);
