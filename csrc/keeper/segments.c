@@ -10,6 +10,7 @@
 #define TIME_TO_INSTALL (3 * CUMP_SECOND)
 
 static int descriptors[CUMP_MAX_SEGMENTS];
+static uint32_t vacancies[CUMP_MAX_SEGMENTS], vacancy_count; /* a stack of the retired segments' indices */
 
 static bool is_in_use(uint32_t index)
 {
@@ -21,9 +22,7 @@ int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t size_class
     if (fd < 0 || size == 0 || size > 2 * CUMP_MAX_BLOCK_BYTES || size_class > CUMP_CLASS_DESCRIPTOR ||
         arena >= CUMP_LOAD(cump_ledger->arena_count))
         return CUMP_FAIL(CUMP_INVALID, "the keeper was sent a malformed segment");
-    uint32_t index = 0;
-    while (index < cump_ledger->segments_used && is_in_use(index))
-        index++;
+    uint32_t index = vacancy_count > 0 ? vacancies[--vacancy_count] : cump_ledger->segments_used;
     if (index == CUMP_MAX_SEGMENTS)
         return CUMP_FAIL(CUMP_LIMIT, "this domain has reached its limit of %u segments", CUMP_MAX_SEGMENTS);
 
@@ -64,6 +63,7 @@ static void let_go(uint32_t index)
     if (segment->arena == CUMP_HOST_ARENA && segment->size_class < CUMP_CLASS_FOREIGN)
         fallocate(descriptors[index], FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)segment->size);
     close(descriptors[index]);
+    vacancies[vacancy_count++] = index;
 }
 
 static void tell_members(void)
