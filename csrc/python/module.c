@@ -4,7 +4,7 @@
 #include "channel/handle.h"
 #include "pool/supervisor.h"
 #include "storage.h"
-#include "wire.h"
+#include "tensor.h"
 
 #define FIELD(name) {#name, offsetof(struct cump_state, name)},
 static const struct field {
@@ -107,7 +107,8 @@ static int exec_module(PyObject *module)
 {
     struct cump_state *state = PyModule_GetState(module);
     PyMethodDef *tables[] = {cump_domain_functions, cump_span_functions,    cump_stream_functions,
-                             cump_launch_functions, cump_storage_functions, cump_pool_functions};
+                             cump_launch_functions, cump_storage_functions, cump_pool_functions,
+                             cump_tensor_functions};
     const struct {
         PyType_Spec *spec;
         PyTypeObject **type;

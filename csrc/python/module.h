@@ -33,6 +33,10 @@
     X(load_torch)       \
     X(need_torch)       \
     X(Tensor)           \
+    X(Parameter)        \
+    X(own_copy)         \
+    X(fill)             \
+    X(note_writes)      \
     X(to_dlpack)        \
     X(from_dlpack)      \
     X(is_torch_shared)  \
@@ -45,7 +49,8 @@
     X(exact_dtypes)     \
     X(tensor_checks)
 
-#define CUMP_NAMES(X) X(dtype) X(requires_grad) X(untyped_storage) X(_cdata)
+#define CUMP_NAMES(X) \
+    X(dtype) X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in) X(__class__)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {
@@ -61,6 +66,15 @@ static inline struct cump_state *cump_state_of(void *instance)
 {
     return PyType_GetModuleState(Py_TYPE((PyObject *)instance));
 }
+
+/* Keeps other threads from an object where there is no GIL to do so. */
+#ifdef Py_BEGIN_CRITICAL_SECTION
+#define CUMP_LOCK_OBJECT(object) Py_BEGIN_CRITICAL_SECTION(object)
+#define CUMP_UNLOCK_OBJECT() Py_END_CRITICAL_SECTION()
+#else
+#define CUMP_LOCK_OBJECT(object) {
+#define CUMP_UNLOCK_OBJECT() }
+#endif
 
 #define CUMP_FAST(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
@@ -147,6 +161,7 @@ struct cump_py_span {
     PyObject *storage;  /* torch's, once one has been made on a received span */
     char is_copied_out; /* its reader's framework makes a copy and waits for it, so it needs no fence */
     char is_readonly;
+    char wants_copy; /* its reader has asked for memory of its own */
     char is_movable; /* its framework can have it on either kind of memory */
 };
 extern PyType_Spec cump_span_spec;

@@ -1,10 +1,14 @@
 #include "packer.h"
 
-#include <structmember.h>
-
-#include "dlpack.h"
 #include "ledger/allocator.h"
 #include "storage.h"
+#include "tensor.h"
+
+#define LONG_BYTES (32 << 10) /* from here on, a bytes object is a part */
+
+/* Marks an object's key in `known`. A run of bytes has its length there, higher up in the word. */
+#define OFFERED 1U
+#define DECLINED UINT64_MAX /* in place of a part's number */
 
 /* An array or span, as its framework describes it. */
 struct source {
@@ -19,21 +23,8 @@ struct source {
     uint64_t bytes;
     PyObject *owner;
     uintptr_t identity; /* stands in for `start`, where that is not known */
+    const char *early;  /* a copy of the bytes, if one has been made already */
 };
-
-void *cump_vector_extend(struct cump_vector *vector, size_t bytes)
-{
-    if (vector->used + bytes > vector->capacity) {
-        size_t capacity = CUMP_MAX(2 * (vector->used + bytes), 256);
-        char *data = PyMem_Realloc(vector->data, capacity);
-        if (!data)
-            return PyErr_NoMemory();
-        vector->data = data;
-        vector->capacity = capacity;
-    }
-    vector->used += bytes;
-    return vector->data + vector->used - bytes;
-}
 
 static int fail(struct cump_packer *packer, int status)
 {
@@ -54,7 +45,7 @@ static struct cump_part *add_part(struct cump_packer *packer, const struct sourc
     int status = CUMP_OK;
     if (home != &cump_host_memory && !CUMP_LOAD(home->arena))
         CUMP_RUN(packer->call, status, enrol(home, &packer->call->wait));
-    if (status < 0 ? fail(packer, status) : PyList_Append(packer->keep, source->owner))
+    if (status < 0 ? fail(packer, status) : source->owner && PyList_Append(packer->keep, source->owner))
         return NULL;
     struct cump_part *part = cump_vector_extend(&packer->parts, cump_part_size(source->dimensions));
     if (!part)
@@ -107,23 +98,74 @@ static struct cump_memory *choose_transit(struct cump_packer *packer, const stru
 /* Tied weights are distinct objects over the same bytes. Returns 1 if `part` has joined an earlier one. */
 static int join_twin(struct cump_packer *packer, const struct source *source, struct cump_part *part)
 {
-    if (!packer->extents || source->bytes == 0)
+    if (!packer->visited || source->bytes == 0 || source->kind == CUMP_PART_BYTES)
         return 0;
-    const uint64_t identity[] = {source->identity ? source->identity : (uintptr_t)source->start,
-                                 source->bytes, part->home,
-                                 part->flags & (CUMP_PART_MOVABLE | CUMP_PART_REFERENCE)};
-    PyObject *key = PyBytes_FromStringAndSize((const char *)identity, sizeof identity);
-    PyObject *place = key ? PyLong_FromSsize_t((char *)part - packer->parts.data) : NULL;
-    PyObject *first = place ? PyDict_SetDefault(packer->extents, key, place) : NULL;
-    const struct cump_part *twin = first ? (void *)(packer->parts.data + PyLong_AsSsize_t(first)) : NULL;
-    Py_XDECREF(key);
-    Py_XDECREF(place);
-    if (!twin || twin == part)
-        return twin ? 0 : -1;
-    part->slot = twin->slot;
-    part->offset = twin->offset;
-    part->twin = twin->twin;
+    uint64_t detail = source->bytes << 16 | (uint64_t)part->home << 8 | (source->early ? 128 : 0) |
+                      (part->flags & (CUMP_PART_MOVABLE | CUMP_PART_REFERENCE));
+    uint64_t *first =
+        cump_map_slot(&packer->known, source->identity ? source->identity : (uintptr_t)source->start, detail);
+    if (!first)
+        return -1;
+    /* Nothing keeps memory that was copied early, so its address may be another tensor's by now. */
+    struct twin {
+        uint32_t part, early;
+    } twin = {(uint32_t)(((char *)part - packer->parts.data) / sizeof(int64_t)) + 1,
+              (uint32_t)(cump_align(packer->early.used, CUMP_HOST_ALIGNMENT) / CUMP_HOST_ALIGNMENT)};
+    if (!*first) {
+        memcpy(first, &twin, sizeof twin);
+        return 0;
+    }
+    memcpy(&twin, first, sizeof twin);
+    if (source->early && memcmp(source->early, packer->early.data + (size_t)twin.early * CUMP_HOST_ALIGNMENT,
+                                source->bytes) != 0)
+        return 0;
+    const struct cump_part *earlier = (void *)(packer->parts.data + (twin.part - 1) * sizeof(int64_t));
+    part->slot = earlier->slot;
+    part->offset = earlier->offset;
+    part->twin = earlier->twin;
     return 1;
+}
+
+struct cump_payload *cump_packer_add_payload(struct cump_packer *packer, struct cump_memory *memory,
+                                             uint8_t tier)
+{
+    uint32_t count = packer->head.payload_count;
+    if (count == CUMP_MAX_PAYLOADS) {
+        fail(packer, CUMP_FAIL(CUMP_LIMIT, "one message can use at most %u GPUs", CUMP_MAX_STREAMS));
+        return NULL;
+    }
+    if (count == CUMP_TIERS + 1) {
+        struct cump_payload *many = PyMem_Malloc(CUMP_MAX_PAYLOADS * sizeof *many);
+        if (!many)
+            return (void *)PyErr_NoMemory();
+        packer->payload = memcpy(many, packer->few_payloads, sizeof packer->few_payloads);
+    }
+    packer->tiers[count] = tier;
+    packer->payload[count] = (struct cump_payload){.memory = memory};
+    return &packer->payload[packer->head.payload_count++];
+}
+
+/* Neighbours that were copied early make one copy, with their padding. */
+static int add_early_copy(struct cump_packer *packer, const struct source *source,
+                          const struct cump_part *part)
+{
+    size_t end = packer->early.used;
+    size_t start = cump_align(end, CUMP_HOST_ALIGNMENT);
+    if (!cump_vector_extend(&packer->early, start - end + source->bytes))
+        return -1;
+    memset(packer->early.data + end, 0, start - end);
+    memcpy(packer->early.data + start, source->early, source->bytes);
+    struct cump_copy *last =
+        packer->copies.used ? (struct cump_copy *)(packer->copies.data + packer->copies.used) - 1 : NULL;
+    if (last && !last->source && last->payload == part->slot &&
+        last->offset + last->bytes + (start - end) == part->offset) {
+        last->bytes += start - end + source->bytes;
+        return 0;
+    }
+    last = cump_vector_extend(&packer->copies, sizeof *last);
+    if (last)
+        *last = (struct cump_copy){.bytes = source->bytes, .payload = part->slot, .offset = part->offset};
+    return last ? 0 : -1;
 }
 
 static int add_snapshot(struct cump_packer *packer, const struct source *source)
@@ -136,19 +178,23 @@ static int add_snapshot(struct cump_packer *packer, const struct source *source)
     if (joined != 0)
         return joined;
 
+    uint8_t tier = cump_tier_of(source->bytes);
+    if (transit == &cump_host_memory && packer->tiers[0] == CUMP_NO_TIER)
+        packer->tiers[0] = tier;
     uint32_t slot = 0;
-    while (slot < packer->head.payload_count && packer->payload[slot].memory != transit)
+    while (slot < packer->head.payload_count &&
+           (packer->payload[slot].memory != transit || packer->tiers[slot] != tier))
         slot++;
-    if (slot == CUMP_MAX_PAYLOADS)
-        return fail(packer,
-                    CUMP_FAIL(CUMP_LIMIT, "one message can use at most %u GPUs", CUMP_MAX_PAYLOADS - 1));
-    if (slot == packer->head.payload_count)
-        packer->payload[packer->head.payload_count++] = (struct cump_payload){.memory = transit};
+    if (slot == packer->head.payload_count && !cump_packer_add_payload(packer, transit, tier))
+        return -1;
     struct cump_payload *payload = &packer->payload[slot];
     part->slot = slot;
-    part->offset = cump_align(payload->bytes, slot == 0 ? CUMP_HOST_ALIGNMENT : CUMP_ALIGNMENT);
+    part->offset =
+        cump_align(payload->bytes, transit == &cump_host_memory ? CUMP_HOST_ALIGNMENT : CUMP_ALIGNMENT);
     payload->bytes = part->offset + CUMP_MAX(source->bytes, 1); /* an empty tensor still needs an address */
     packer->bytes += source->bytes;
+    if (source->early)
+        return add_early_copy(packer, source, part) < 0 ? -1 : 1;
     return source->bytes > 0 && add_copy(packer, source, source->bytes, slot, part->offset) < 0 ? -1 : 1;
 }
 
@@ -260,61 +306,19 @@ static int offer_array(struct cump_packer *packer, PyArrayObject *array)
     return forbid_resizing(packer, array) < 0 ? -1 : add_snapshot(packer, &source);
 }
 
-/* Consumes a call's result. An error counts as true: Python will meet it again, and say more. */
-static bool is_not_false(PyObject *result)
-{
-    Py_XDECREF(result);
-    if (!result && PyErr_ExceptionMatches(PyExc_Exception))
-        PyErr_Clear(); /* only C was called, so no signal handler has run */
-    return result != Py_False;
-}
-
-/* DLPack would silently drop these: gradients, attributes, names, a lazy conjugation or negation, and
- * the dtypes that it exports as others. */
-static bool has_more_than_values(struct cump_state *state, PyObject *tensor)
+/* The flags that make a plain tensor the same as this one, or -1 if that takes more. */
+static int read_dress(struct cump_state *state, PyObject *tensor)
 {
     PyObject **attributes = _PyObject_GetDictPtr(tensor);
-    if (attributes && *attributes && PyDict_GET_SIZE(*attributes) > 0)
-        return true;
-    if (is_not_false(PyObject_GetAttr(tensor, state->requires_grad)))
-        return true;
-    PyObject *dtype = PyObject_GetAttr(tensor, state->dtype);
-    int is_exact = dtype ? PySet_Contains(state->exact_dtypes, dtype) : -1;
-    Py_XDECREF(dtype);
-    if (is_exact != 1)
-        return true;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(state->tensor_checks); i++)
-        if (is_not_false(PyObject_CallOneArg(PyTuple_GET_ITEM(state->tensor_checks, i), tensor)))
-            return true;
-    return false;
-}
-
-/* False for what is not a dense tensor of whole bytes on the host or a CUDA GPU. */
-static bool describe_tensor(PyObject *capsule, struct source *source, int *ordinal)
-{
-    const struct cump_dlpack *exported = PyCapsule_GetPointer(capsule, CUMP_DLPACK_NAME);
-    if (!exported)
-        return false;
-    bool is_cuda = exported->device_type == CUMP_DLPACK_CUDA;
-    bool is_host = exported->device_type == CUMP_DLPACK_CPU || exported->device_type == CUMP_DLPACK_PINNED;
-    if (!(is_cuda || is_host) || !exported->data || exported->dimensions > CUMP_MAX_DIMENSIONS ||
-        (exported->dimensions > 0 && !exported->strides) || exported->type.bits % 8 ||
-        exported->type.lanes != 1)
-        return false;
-    int64_t item = exported->type.bits / 8;
-    int64_t bytes = cump_dense_bytes(exported->dimensions, exported->shape, exported->strides, item, item);
-    *ordinal = is_cuda ? exported->device_id : CUMP_HOST;
-    *source = (struct source){
-        .kind = CUMP_PART_TORCH,
-        .flags = CUMP_PART_MOVABLE,
-        .dtype = exported->type.packed,
-        .dimensions = exported->dimensions,
-        .shape = exported->shape,
-        .strides = exported->strides,
-        .start = (const char *)exported->data + exported->byte_offset,
-        .bytes = (uint64_t)bytes,
-    };
-    return bytes > 0 && (is_host || cump_py_torch_stream(exported->device_id, &source->stream) == 0);
+    if ((attributes && *attributes && PyDict_GET_SIZE(*attributes) > 0) ||
+        !cump_tensor_is_plain(state, tensor))
+        return -1;
+    int flags = (PyObject *)Py_TYPE(tensor) == state->Parameter ? CUMP_PART_PARAMETER : 0;
+    if (!cump_is_not_false(PyObject_GetAttr(tensor, state->requires_grad)))
+        return flags;
+    PyObject *is_leaf = PyObject_GetAttr(tensor, state->is_leaf);
+    cump_is_not_false(is_leaf);
+    return is_leaf == Py_True ? flags | CUMP_PART_REQUIRES_GRAD : -1;
 }
 
 /* A tensor, with the memory that it had when it was exported. */
@@ -328,8 +332,17 @@ static int snapshot_tensor(struct cump_packer *packer, struct export *export, bo
     struct cump_state *state = cump_state_of(packer);
     struct source *source = &export->source;
     bool is_host = source->memory == &cump_host_memory;
+    char early[CUMP_SMALL_STORAGE];
+    if (is_host && packer->runs_no_python &&
+        cump_storage_copy_if_small(export->tensor, source->start, source->bytes, early)) {
+        source->early = early;
+        return add_snapshot(packer, source);
+    }
+    export->storage = PyObject_CallMethodNoArgs(export->tensor, state->untyped_storage);
+    if (!export->storage)
+        return -1;
     PyObject *ask = is_host ? state->is_torch_shared : state->is_gpu_shared;
-    bool is_special = ask && is_not_false(PyObject_CallOneArg(ask, export->storage));
+    bool is_special = ask && cump_is_not_false(PyObject_CallOneArg(ask, export->storage));
     *is_shared = goes_by_reference(packer, source->start) || (packer->share == Py_None && is_special);
     if (*is_shared || PyErr_Occurred())
         return 0;
@@ -370,33 +383,26 @@ static int take_export(struct cump_packer *packer, struct export *export, struct
 
 /* With a span, the tensor goes as a reference to it. Without one it goes as a snapshot, unless it turns out
  * to be shared, which is then reported. */
-static int export_tensor(struct cump_packer *packer, PyObject *tensor, struct cump_py_span *span,
-                         bool *is_shared)
+static int export_tensor(struct cump_packer *packer, PyObject *object, uint8_t dress,
+                         struct cump_py_span *span, bool *is_shared)
 {
-    struct cump_state *state = cump_state_of(packer);
-    struct export export = {.tensor = tensor};
-    int ordinal = CUMP_HOST;
-    int taken = 0;
-    PyObject *capsule = PyObject_CallOneArg(state->to_dlpack, tensor);
-    if (!capsule)
-        is_not_false(NULL);
-    if (capsule && describe_tensor(capsule, &export.source, &ordinal)) {
-        /* Some versions point to the tensor's own geometry, which another thread may change. */
-        int64_t geometry[2][CUMP_MAX_DIMENSIONS];
-        size_t geometry_bytes = (size_t)export.source.dimensions * sizeof(int64_t);
-        if (geometry_bytes > 0) {
-            export.source.shape = memcpy(geometry[0], export.source.shape, geometry_bytes);
-            export.source.strides = memcpy(geometry[1], export.source.strides, geometry_bytes);
-        }
-        int status = cump_memory_of_ordinal(ordinal, &export.source.memory);
-        export.storage = status < 0 ? NULL : PyObject_CallMethodNoArgs(tensor, state->untyped_storage);
-        if (status < 0)
-            fail(packer, status);
-        else if (export.storage)
-            taken = take_export(packer, &export, span, is_shared);
-    }
+    struct cump_tensor tensor;
+    if (!cump_tensor_describe(cump_state_of(packer), object, &tensor))
+        return PyErr_Occurred() ? -1 : 0;
+    struct export export = {.tensor = object,
+                            .source = {.kind = CUMP_PART_TORCH,
+                                       .flags = CUMP_PART_MOVABLE | dress,
+                                       .dtype = tensor.dtype,
+                                       .dimensions = tensor.dimensions,
+                                       .shape = tensor.geometry,
+                                       .strides = tensor.geometry + tensor.dimensions,
+                                       .start = tensor.start,
+                                       .bytes = tensor.bytes}};
+    if (tensor.ordinal != CUMP_HOST && cump_py_torch_stream(tensor.ordinal, &export.source.stream) < 0)
+        return 0;
+    int status = cump_memory_of_ordinal(tensor.ordinal, &export.source.memory);
+    int taken = status < 0 ? fail(packer, status) : take_export(packer, &export, span, is_shared);
     Py_XDECREF(export.storage);
-    Py_XDECREF(capsule);
     return PyErr_Occurred() ? -1 : taken;
 }
 
@@ -404,9 +410,10 @@ static int offer_tensor(struct cump_packer *packer, PyObject *tensor)
 {
     struct cump_state *state = cump_state_of(packer);
     bool is_shared = packer->share == Py_True;
-    if (has_more_than_values(state, tensor))
+    int dress = read_dress(state, tensor);
+    if (dress < 0)
         return PyErr_Occurred() ? -1 : 0;
-    int taken = is_shared ? 0 : export_tensor(packer, tensor, NULL, &is_shared);
+    int taken = is_shared ? 0 : export_tensor(packer, tensor, (uint8_t)dress, NULL, &is_shared);
     if (taken != 0 || !is_shared || packer->target)
         return taken;
     /* Sharing may move the tensor's memory, so it is exported afterwards. */
@@ -414,9 +421,35 @@ static int offer_tensor(struct cump_packer *packer, PyObject *tensor)
     if (!span)
         return -1;
     if (Py_IS_TYPE(span, state->span_type))
-        taken = export_tensor(packer, tensor, (struct cump_py_span *)span, &is_shared);
+        taken = export_tensor(packer, tensor, (uint8_t)dress, (struct cump_py_span *)span, &is_shared);
     Py_DECREF(span);
     return taken;
+}
+
+/* They are copied into the message and out of it, and never into a pickle. The view fixes their length. */
+static int offer_bytes(struct cump_packer *packer, PyObject *object)
+{
+    PyObject *view = PyMemoryView_FromObject(object);
+    const Py_buffer *buffer = view ? PyMemoryView_GET_BUFFER(view) : NULL;
+    int taken = view ? 0 : -1;
+    if (buffer && buffer->len >= LONG_BYTES && !buffer->suboffsets && PyBuffer_IsContiguous(buffer, 'A')) {
+        struct source source = {.kind = CUMP_PART_BYTES,
+                                .flags = CUMP_PART_COPIED_OUT | (buffer->readonly ? CUMP_PART_READONLY : 0),
+                                .memory = &cump_host_memory,
+                                .start = buffer->buf,
+                                .bytes = (uint64_t)buffer->len,
+                                .owner = view};
+        taken = add_snapshot(packer, &source);
+    }
+    Py_XDECREF(view);
+    return taken;
+}
+
+static bool is_buffer(PyObject *object)
+{
+    return ((PyBytes_CheckExact(object) || PyByteArray_CheckExact(object)) &&
+            Py_SIZE(object) >= LONG_BYTES) ||
+           PyPickleBuffer_Check(object);
 }
 
 static bool is_array(PyObject *object)
@@ -424,11 +457,11 @@ static bool is_array(PyObject *object)
     return PyArray_API && Py_IS_TYPE(object, &PyArray_Type);
 }
 
-/* 1 if the object is of a type that may be a part. */
-static int is_candidate(struct cump_state *state, PyObject *object)
+int cump_packer_is_candidate(struct cump_state *state, PyObject *object)
 {
     PyTypeObject *type = Py_TYPE(object);
-    if (!state->Tensor && type->tp_flags & Py_TPFLAGS_HEAPTYPE && strcmp(type->tp_name, "Tensor") == 0) {
+    if (!state->Tensor && type->tp_flags & Py_TPFLAGS_HEAPTYPE &&
+        (strcmp(type->tp_name, "Tensor") == 0 || strcmp(type->tp_name, "Parameter") == 0)) {
         PyObject *result = PyObject_CallNoArgs(state->load_torch);
         if (!result)
             return -1;
@@ -436,59 +469,88 @@ static int is_candidate(struct cump_state *state, PyObject *object)
     }
     if (!PyArray_API && strcmp(type->tp_name, "numpy.ndarray") == 0 && cump_py_need_numpy() < 0)
         return -1;
-    return (PyObject *)type == state->Tensor || is_array(object) || type == state->span_type ||
-           cump_py_is_handle(state, type);
+    return cump_is_tensor(state, object) || is_buffer(object) || is_array(object) ||
+           type == state->span_type || cump_py_is_handle(state, type);
 }
 
 int cump_packer_offer(struct cump_packer *packer, PyObject *object)
 {
     struct cump_state *state = cump_state_of(packer);
-    int candidate = is_candidate(state, object);
+    int candidate = cump_packer_is_candidate(state, object);
     if (candidate <= 0)
         return candidate;
     if (is_array(object))
         return packer->is_drop_in ? 0 : offer_array(packer, (PyArrayObject *)object);
     if (Py_IS_TYPE(object, state->span_type))
         return offer_span(packer, (struct cump_py_span *)object);
-    if (!cump_py_is_handle(state, Py_TYPE(object)))
+    if (cump_is_tensor(state, object))
         return offer_tensor(packer, object);
+    if (!cump_py_is_handle(state, Py_TYPE(object)))
+        return offer_bytes(packer, object);
     struct source source = {.kind = CUMP_PART_HANDLE, .memory = &cump_host_memory, .owner = object};
     return add_reference(packer, &source, ((struct cump_py_handle *)object)->lease, 0);
 }
 
 /* The pickler asks before it looks in its memo, so an object must get the same answer every time. */
-static PyObject *number_part(struct cump_packer *packer, PyObject *object, PyObject *address)
+int cump_packer_number(struct cump_packer *packer, PyObject *object, uint32_t *number)
 {
-    PyObject *number = PyDict_GetItemWithError(packer->numbers, address);
-    if (number || PyErr_Occurred())
-        return Py_XNewRef(number);
-    int taken = cump_packer_offer(packer, object);
-    if (taken < 0)
-        return NULL;
-    number = taken ? PyLong_FromUnsignedLong(packer->head.part_count - 1) : Py_NewRef(Py_None);
-    if (number &&
-        (PyDict_SetItem(packer->numbers, address, number) < 0 || PyList_Append(packer->visited, object) < 0))
-        Py_CLEAR(number);
-    return number;
+    if (!packer->visited && !(packer->visited = PyList_New(0)))
+        return -1;
+    uint64_t *known = cump_map_slot(&packer->known, (uintptr_t)object, OFFERED);
+    if (known && !*known) {
+        int taken = PyList_Append(packer->visited, object) < 0 ? -1 : cump_packer_offer(packer, object);
+        known = taken < 0 ? NULL : cump_map_slot(&packer->known, (uintptr_t)object, OFFERED);
+        if (known)
+            *known = taken ? packer->head.part_count : DECLINED;
+    }
+    if (!known)
+        return -1;
+    *number = (uint32_t)(*known - 1);
+    return *known != DECLINED;
 }
 
 static PyObject *persistent_id(PyObject *self, PyObject *const *args, size_t count, PyObject *keywords)
 {
     struct cump_packer *packer = (struct cump_packer *)self;
+    uint32_t number = 0;
     if (PyVectorcall_NARGS(count) != 1 || keywords || !packer->call)
         return PyErr_Format(PyExc_TypeError, "a Packer takes one object, during its put");
-    int candidate = is_candidate(cump_state_of(self), args[0]);
-    if (candidate <= 0)
-        return candidate < 0 ? NULL : Py_NewRef(Py_None);
-    if (!packer->visited) {
-        Py_XSETREF(packer->numbers, PyDict_New());
-        Py_XSETREF(packer->extents, PyDict_New());
-        packer->visited = packer->numbers && packer->extents ? PyList_New(0) : NULL;
+    int taken = cump_packer_is_candidate(cump_state_of(self), args[0]);
+    if (taken > 0)
+        taken = cump_packer_number(packer, args[0], &number);
+    if (taken <= 0)
+        return taken < 0 ? NULL : Py_NewRef(Py_None);
+    return PyLong_FromUnsignedLong(number);
+}
+
+static void free_tables(struct cump_packer *packer)
+{
+    struct cump_vector *vectors[] = {&packer->watched,     &packer->parts, &packer->copies,
+                                     &packer->attachments, &packer->tree,  &packer->early};
+    for (size_t i = 0; i < sizeof vectors / sizeof *vectors; i++) {
+        if (vectors[i]->data)
+            PyMem_Free(vectors[i]->data);
+        *vectors[i] = (struct cump_vector){0};
     }
-    PyObject *address = packer->visited ? PyLong_FromVoidPtr(args[0]) : NULL;
-    PyObject *number = address ? number_part(packer, args[0], address) : NULL;
-    Py_XDECREF(address);
-    return number;
+    PyMem_Free(packer->known.entries);
+    packer->known = (struct cump_map){0};
+    if (packer->payload != packer->few_payloads)
+        PyMem_Free(packer->payload);
+    packer->payload = packer->few_payloads;
+}
+
+int cump_packer_restart(struct cump_packer *packer)
+{
+    if (packer->keep)
+        free_tables(packer);
+    packer->payload = packer->few_payloads;
+    packer->head = (struct cump_head){0};
+    packer->bytes = packer->gpus = 0;
+    packer->has_loan = packer->has_gpu_source = packer->has_torch_source = packer->runs_no_python = false;
+    cump_packer_add_payload(packer, &cump_host_memory, CUMP_NO_TIER);
+    if (!packer->keep || PyList_GET_SIZE(packer->keep) > 0)
+        Py_XSETREF(packer->keep, PyList_New(0));
+    return packer->keep ? 0 : -1;
 }
 
 struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *call, PyObject *share)
@@ -499,9 +561,7 @@ struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *
     packer->vectorcall = persistent_id;
     packer->call = call;
     packer->share = Py_NewRef(share);
-    packer->payload[packer->head.payload_count++].memory = &cump_host_memory;
-    packer->keep = PyList_New(0);
-    if (!packer->keep)
+    if (cump_packer_restart(packer) < 0)
         Py_CLEAR(packer);
     return packer;
 }
@@ -512,16 +572,11 @@ static void dealloc(PyObject *self)
     PyTypeObject *type = Py_TYPE(self);
     Py_XDECREF(packer->share);
     Py_XDECREF(packer->keep);
-    Py_XDECREF(packer->numbers);
-    Py_XDECREF(packer->extents);
     Py_XDECREF(packer->on_sent);
     Py_XDECREF(packer->on_host);
-    PyMem_Free(packer->watched.data);
     Py_XDECREF(packer->visited);
     Py_XDECREF(packer->pieces);
-    PyMem_Free(packer->parts.data);
-    PyMem_Free(packer->copies.data);
-    PyMem_Free(packer->attachments.data);
+    free_tables(packer);
     type->tp_free(self);
     Py_DECREF(type);
 }

@@ -1,20 +1,22 @@
-/* A Packer collects the parts of one message. It is the pickler's persistent_id: it numbers the tensors
- * that it can take as they are, and leaves every other object to Python. */
+/* A Packer collects the parts of one message. It numbers the tensors that it can take as they are, for a tree
+ * or as the pickler's persistent_id, and leaves every other object to Python. */
 #ifndef CUMP_PACKER_H
 #define CUMP_PACKER_H
 
-#include "module.h"
+#include "table.h"
 #include "wire.h"
 
-#define CUMP_MAX_PAYLOADS (CUMP_MAX_STREAMS + 1)
+/* Tensors of very different sizes get different blocks, so that keeping a small one never pins a large one.
+ */
+#define CUMP_TIERS 4
+#define CUMP_NO_TIER CUMP_TIERS
+#define CUMP_MAX_PAYLOADS ((CUMP_MAX_STREAMS + 1) * CUMP_TIERS + 1)
+#define CUMP_REPACKINGS (CUMP_MAX_STREAMS + 1)
 
-struct cump_vector {
-    char *data;
-    size_t used, capacity; /* bytes */
-};
-
-/* Returns room for `bytes` more, or NULL with MemoryError set. */
-void *cump_vector_extend(struct cump_vector *vector, size_t bytes);
+static inline uint8_t cump_tier_of(uint64_t bytes)
+{
+    return (uint8_t)((bytes > 4 << 10) + (bytes > 256 << 10) + (bytes > 16 << 20));
+}
 
 struct cump_packer {
     PyObject_HEAD
@@ -26,25 +28,42 @@ struct cump_packer {
     bool is_drop_in; /* it then leaves NumPy's arrays to the pickler */
 
     PyObject *keep;    /* list: what owns the parts' memory */
-    PyObject *numbers; /* dict: an object's address -> its part's number, or None */
-    PyObject *extents; /* dict: a source address -> where in `parts` its first copy is described */
     PyObject *on_host; /* dict, by address: the host tensors that stay there whatever device is asked for */
     PyObject *on_sent; /* list of callables, made on demand */
-    PyObject *visited; /* list: the objects in `numbers`, whose addresses must not be reused */
+    PyObject *visited; /* list: the objects in `known`, whose addresses must not be reused */
     PyObject *pieces;  /* list: the pickle, if the message needs one */
 
     struct cump_head head;
     struct cump_vector parts, copies, attachments;
     struct cump_vector watched; /* the guards in `keep` that cannot keep their memory */
-    struct cump_payload payload[CUMP_MAX_PAYLOADS];
+    struct cump_vector tree;
+    struct cump_vector
+        early;             /* bytes that were copied as they were packed; their copies have no source yet */
+    struct cump_map known; /* objects and runs of bytes that have been met */
+    struct cump_payload *payload, few_payloads[CUMP_TIERS + 1];
+    uint8_t tiers[CUMP_MAX_PAYLOADS];
     uint64_t bytes, gpus;
     bool has_loan, has_gpu_source, has_torch_source;
+    bool runs_no_python; /* as it packs, so no reducer can change a tensor behind its back */
 };
 
 struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *call, PyObject *share);
 
 /* 1 if it has made `object` the next part, 0 if that is for Python to reduce, -1 on an error. */
 int cump_packer_offer(struct cump_packer *packer, PyObject *object);
+
+/* 1 if the object is of a type that may be a part. */
+int cump_packer_is_candidate(struct cump_state *state, PyObject *object);
+
+/* As offering, but the same object is the same part. Sets `number` if it returns 1. */
+int cump_packer_number(struct cump_packer *packer, PyObject *object, uint32_t *number);
+
+/* Forgets the parts so far. */
+int cump_packer_restart(struct cump_packer *packer);
+
+/* A new block for the message, or NULL with an exception. */
+struct cump_payload *cump_packer_add_payload(struct cump_packer *packer, struct cump_memory *memory,
+                                             uint8_t tier);
 
 /* put.c: the steps of sending. Each returns a status, in which CUMP_INTERRUPTED stands for any exception that
  * is set already. */

@@ -1,11 +1,14 @@
 /* From a Python object to a published message. */
-#include "packer.h"
 #include "storage.h"
+#include "tensor.h"
+#include "tree.h"
 
 #define LONG_COPY (1U << 20) /* bytes */
 
 static int add_head_copy(struct cump_packer *packer, const void *from, uint64_t bytes, uint64_t *offset)
 {
+    if (bytes == 0)
+        return 0;
     struct cump_copy *copy = cump_vector_extend(&packer->copies, sizeof *copy);
     if (!copy)
         return -1;
@@ -36,23 +39,57 @@ PyObject *cump_py_write_piece(PyObject *module, PyObject *const *args, Py_ssize_
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* Puts the head, the parts and the pickle's pieces in front of the host tensors. */
-static int lay_out_head(struct cump_packer *packer, PyObject *pieces)
+/* Gives the head block's tensors a block of their own, so that they do not pin a much larger body. */
+static int part_from_head(struct cump_packer *packer)
 {
-    Py_ssize_t piece_count = pieces ? PyList_GET_SIZE(pieces) : 0;
-    packer->head.part_bytes = packer->parts.used;
-    for (Py_ssize_t i = 0; i < piece_count; i++)
-        packer->head.pickle_bytes += (uint64_t)bytes_of(PyList_GET_ITEM(pieces, i)).len;
-    uint64_t head_size = cump_head_size(&packer->head);
+    uint32_t slot = packer->head.payload_count;
+    struct cump_payload *payload = cump_packer_add_payload(packer, &cump_host_memory, packer->tiers[0]);
+    if (!payload)
+        return -1;
+    payload->bytes = packer->payload[0].bytes;
+    packer->payload[0].bytes = 0;
+    for (char *next = packer->parts.data; next < packer->parts.data + packer->parts.used;) {
+        struct cump_part *part = (struct cump_part *)next;
+        if (!(part->flags & CUMP_PART_REFERENCE) && part->slot == 0)
+            part->slot = slot;
+        next += cump_part_size(part->dimensions);
+    }
     struct cump_copy *copies = (struct cump_copy *)packer->copies.data;
     for (size_t i = 0; i < packer->copies.used / sizeof *copies; i++)
-        copies[i].offset += copies[i].payload == 0 ? head_size : 0;
+        copies[i].payload = copies[i].payload ? copies[i].payload : slot;
+    return 0;
+}
+
+/* Puts the head, the parts and the body in front of the head block's tensors. */
+static int lay_out_head(struct cump_packer *packer)
+{
+    PyObject *pieces = packer->pieces;
+    Py_ssize_t piece_count = pieces ? PyList_GET_SIZE(pieces) : 0;
+    packer->head.part_bytes = packer->parts.used;
+    packer->head.body_bytes = packer->tree.used;
+    packer->head.is_tree = packer->tree.used > 0;
+    for (Py_ssize_t i = 0; i < piece_count; i++)
+        packer->head.body_bytes += (uint64_t)bytes_of(PyList_GET_ITEM(pieces, i)).len;
+    if (cump_tier_of(packer->head.body_bytes) > CUMP_MAX(packer->tiers[0], 1) && part_from_head(packer) < 0)
+        return -1;
+    uint64_t head_size = cump_head_size(&packer->head);
+    uint64_t early = 0;
+    struct cump_copy *copies = (struct cump_copy *)packer->copies.data;
+    for (struct cump_copy *copy = copies; copy < copies + packer->copies.used / sizeof *copies; copy++) {
+        copy->offset += copy->payload == 0 ? head_size : 0;
+        if (!copy->source) {
+            copy->source = &cump_host_memory;
+            copy->from = packer->early.data + early;
+            early = cump_align(early + copy->bytes, CUMP_HOST_ALIGNMENT);
+        }
+    }
     packer->payload[0].bytes += head_size;
-    packer->bytes += packer->head.pickle_bytes;
+    packer->bytes += packer->head.body_bytes;
 
     uint64_t offset = 0;
     if (add_head_copy(packer, &packer->head, sizeof packer->head, &offset) < 0 ||
-        add_head_copy(packer, packer->parts.data, packer->parts.used, &offset) < 0)
+        add_head_copy(packer, packer->parts.data, packer->parts.used, &offset) < 0 ||
+        add_head_copy(packer, packer->tree.data, packer->tree.used, &offset) < 0)
         return -1;
     for (Py_ssize_t i = 0; i < piece_count; i++) {
         Py_buffer piece = bytes_of(PyList_GET_ITEM(pieces, i));
@@ -60,6 +97,25 @@ static int lay_out_head(struct cump_packer *packer, PyObject *pieces)
             return -1;
     }
     return 0;
+}
+
+/* As one part, else as a tree, else as a pickle. Returns 0, or -1 with an exception. */
+static int encode(struct cump_packer *packer, PyObject *object, PyObject *pickler)
+{
+    struct cump_state *state = cump_state_of(packer);
+    packer->is_drop_in =
+        pickler != Py_None && cump_is_not_false(PyObject_GetAttr(pickler, state->is_drop_in));
+    packer->runs_no_python = true;
+    int is_done = cump_packer_is_candidate(state, object);
+    if (is_done >= 0)
+        is_done = is_done ? cump_packer_offer(packer, object) : cump_tree_write(packer, object);
+    if (is_done != 0 || cump_packer_restart(packer) < 0)
+        return is_done > 0 ? 0 : -1;
+    PyObject *arguments[] = {object, (PyObject *)packer, pickler};
+    packer->pieces = PyObject_Vectorcall(state->encode, arguments, 3, NULL);
+    if (packer->pieces && !PyList_CheckExact(packer->pieces))
+        PyErr_SetString(PyExc_TypeError, "encode must return a list");
+    return PyErr_Occurred() ? -1 : 0;
 }
 
 /* GPU memory that is freed once its copy is queued is reused only behind that copy. */
@@ -86,7 +142,7 @@ static int fill(struct cump_packer *packer, struct cump_outgoing *outgoing)
     if (status == CUMP_OK)
         status = check_sources(packer);
     /* The last moment at which a signal's handler can still call the message off. */
-    bool took_long = wait->has_waited || packer->payload[0].bytes >= LONG_COPY;
+    bool took_long = wait->has_waited || packer->bytes >= LONG_COPY;
     return status == CUMP_OK && took_long && cump_wait_is_interrupted(wait) ? CUMP_INTERRUPTED : status;
 }
 
@@ -156,14 +212,7 @@ int cump_packer_pack(struct cump_packer *packer, PyObject *object, struct cump_p
     int status = aim(packer, packing.device);
     if (status < 0)
         return status;
-    packer->is_drop_in = packing.pickler != Py_None; /* until it has said that it needs none */
-    if (cump_packer_offer(packer, object) == 0) {
-        PyObject *arguments[] = {object, (PyObject *)packer, packing.pickler};
-        packer->pieces = PyObject_Vectorcall(state->encode, arguments, 3, NULL);
-        if (packer->pieces && !PyList_CheckExact(packer->pieces))
-            PyErr_SetString(PyExc_TypeError, "encode must return a list");
-    }
-    if (PyErr_Occurred() || lay_out_head(packer, packer->pieces) < 0 ||
+    if (encode(packer, object, packing.pickler) < 0 || lay_out_head(packer) < 0 ||
         (packer->has_gpu_source && cump_need_sweeper(state) < 0))
         return CUMP_INTERRUPTED;
     outgoing->payload = packer->payload;
@@ -181,7 +230,7 @@ int cump_py_send(struct cump_state *state, PyObject *object, struct cump_py_pack
                  const struct cump_outgoing *address, struct cump_call *call)
 {
     int status = CUMP_UNSUPPORTED;
-    for (uint32_t attempt = 0; attempt < CUMP_MAX_PAYLOADS && cump_asks_for_repacking(status); attempt++) {
+    for (uint32_t attempt = 0; attempt < CUMP_REPACKINGS && cump_asks_for_repacking(status); attempt++) {
         struct cump_outgoing outgoing = *address;
         struct cump_packer *packer = cump_packer_new(state, call, packing.share);
         if (!packer)

@@ -173,6 +173,7 @@ static PyMemberDef members[] = {
     {"movable", T_BOOL, offsetof(struct cump_py_span, is_movable), 0, NULL},
     {"storage", T_OBJECT, offsetof(struct cump_py_span, storage), 0, NULL},
     {"copied_out", T_BOOL, offsetof(struct cump_py_span, is_copied_out), 0, NULL},
+    {"wants_copy", T_BOOL, offsetof(struct cump_py_span, wants_copy), READONLY, NULL},
     {"readonly", T_BOOL, offsetof(struct cump_py_span, is_readonly), 0, NULL},
     {0},
 };

@@ -30,7 +30,16 @@ struct cump_deferral {
     bool is_due;
 };
 
-static Py_ssize_t fields_offset; /* 0 if unknown */
+/* Offsets in torch's objects, each 0 if unknown. */
+static Py_ssize_t fields_offset;    /* in a StorageImpl */
+static Py_ssize_t allocator_offset; /* from those fields */
+static Py_ssize_t tensor_offset;    /* of the TensorImpl's address, in a Python tensor */
+static Py_ssize_t storage_offset;   /* of the StorageImpl's address, in that */
+
+/* What torch gives a new storage on the host, and on a GPU. */
+static void *allocators[2];
+static deleter *private_deleter;
+
 static pthread_mutex_t deferrals_lock = PTHREAD_MUTEX_INITIALIZER;
 static void *deferrals; /* a tree, by context */
 
@@ -213,10 +222,83 @@ PyType_Spec cump_guard_spec = {
     .slots = slots,
 };
 
-static PyObject *use_storage_layout(PyObject *module, PyObject *offset)
+struct cump_torch_storage *cump_storage_of_tensor(PyObject *tensor)
+{
+    if (!fields_offset || !tensor_offset || !storage_offset)
+        return NULL;
+    char *implementation = *(char **)((char *)tensor + tensor_offset);
+    char *storage = CUMP_LOAD(*(char **)(implementation + storage_offset));
+    return storage ? (struct cump_torch_storage *)(storage + fields_offset) : NULL;
+}
+
+/* torch stores a new address before it frees the old memory, so the second look settles whether the bytes
+ * were still the tensor's. A storage this small is never a mapping of its own, so reading it late is safe. */
+bool cump_storage_copy_if_small(PyObject *tensor, const char *start, uint64_t bytes, char *to)
+{
+    const struct cump_torch_storage *fields = cump_storage_of_tensor(tensor);
+    if (!fields || !private_deleter)
+        return false;
+    const char *data = CUMP_LOAD(fields->data);
+    uint64_t size = CUMP_LOAD(fields->bytes);
+    uint64_t offset = (uintptr_t)start - (uintptr_t)data;
+    if (CUMP_LOAD(fields->free) != private_deleter || size > CUMP_SMALL_STORAGE || offset > size ||
+        bytes > size - offset)
+        return false;
+    memcpy(to, start, bytes);
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return CUMP_LOAD(fields->data) == data && cump_storage_of_tensor(tensor) == fields;
+}
+
+static void **allocator_of(struct cump_torch_storage *fields)
+{
+    return (void **)((char *)fields + allocator_offset);
+}
+
+void cump_storage_allow_resizing(struct cump_torch_storage *fields, bool is_on_gpu)
+{
+    if (fields && allocators[is_on_gpu]) {
+        *allocator_of(fields) = allocators[is_on_gpu];
+        fields->is_resizable = true;
+    }
+}
+
+/* use_storage_layout(fields, allocator, tensor, storage) */
+static PyObject *use_storage_layout(PyObject *module, PyObject *args)
 {
     (void)module;
-    fields_offset = PyLong_AsSsize_t(offset);
+    if (!PyArg_ParseTuple(args, "nnnn", &fields_offset, &allocator_offset, &tensor_offset, &storage_offset))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+/* learn_from(storage, is_on_gpu), of one that torch has just made. */
+static PyObject *learn_from(PyObject *module, PyObject *args)
+{
+    PyObject *storage = NULL;
+    int is_on_gpu = 0;
+    if (!PyArg_ParseTuple(args, "Op", &storage, &is_on_gpu))
+        return NULL;
+    struct cump_torch_storage *fields = fields_of(PyModule_GetState(module), storage);
+    if (fields && allocator_offset)
+        allocators[is_on_gpu] = *allocator_of(fields);
+    if (fields && !is_on_gpu)
+        private_deleter = fields->free;
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* set_resizable(storage, is_resizable, is_on_gpu), of one in cump's memory. */
+static PyObject *set_resizable(PyObject *module, PyObject *args)
+{
+    PyObject *storage = NULL;
+    int is_resizable = 0;
+    int is_on_gpu = 0;
+    if (!PyArg_ParseTuple(args, "Opp", &storage, &is_resizable, &is_on_gpu))
+        return NULL;
+    struct cump_torch_storage *fields = fields_of(PyModule_GetState(module), storage);
+    if (is_resizable)
+        cump_storage_allow_resizing(fields, is_on_gpu);
+    else if (fields)
+        fields->is_resizable = false;
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
@@ -240,7 +322,9 @@ static PyObject *swap_memory(PyObject *module, PyObject *args)
 }
 
 PyMethodDef cump_storage_functions[] = {
-    {"use_storage_layout", use_storage_layout, METH_O, NULL},
+    {"use_storage_layout", use_storage_layout, METH_VARARGS, NULL},
+    {"learn_from", learn_from, METH_VARARGS, NULL},
+    {"set_resizable", set_resizable, METH_VARARGS, NULL},
     {"swap_memory", swap_memory, METH_VARARGS, NULL},
     {0},
 };

@@ -25,6 +25,16 @@ bool cump_guard_covers(const struct cump_guard *guard, const char *start, uint64
 /* Whether the memory can still be read. Needs no GIL. */
 bool cump_guard_holds(const struct cump_guard *guard);
 
+/* NULL where this torch's layout is unknown. */
+struct cump_torch_storage *cump_storage_of_tensor(PyObject *tensor);
+
+/* Copies bytes of a host tensor at once, which is quicker than guarding them, if its storage is small and
+ * private. Says whether it has. */
+#define CUMP_SMALL_STORAGE 4096U
+bool cump_storage_copy_if_small(PyObject *tensor, const char *start, uint64_t bytes, char *to);
+
+void cump_storage_allow_resizing(struct cump_torch_storage *fields, bool is_on_gpu);
+
 int cump_guards_survive_forks(void);
 
 #endif

@@ -1,6 +1,7 @@
-/* A message's head block:  head | part, shape, strides | ... | pickle | padding | the bytes of host parts
+/* A message's head block:  head | part, shape, strides | ... | body | padding | the bytes of host parts
  *
- * A *part* is a tensor, span or handle that the pickle names by its number. Changing any of this changes
+ * A *part* is a tensor, span or handle that the body names by its number. The body is a tree (see tree.c) if
+ * the message is only plain containers and values, and otherwise a pickle. Changing any of this changes
  * CUMP_LAYOUT_VERSION.
  */
 #ifndef CUMP_WIRE_H
@@ -15,10 +16,11 @@
 struct cump_head {
     uint32_t part_count, payload_count;
     uint64_t part_bytes;
-    uint64_t pickle_bytes; /* 0: the message is its one part */
+    uint64_t body_bytes; /* 0: the message is its one part */
+    uint64_t is_tree;
 };
 
-enum cump_part_kind { CUMP_PART_TORCH, CUMP_PART_NUMPY, CUMP_PART_SPAN, CUMP_PART_HANDLE };
+enum cump_part_kind { CUMP_PART_TORCH, CUMP_PART_NUMPY, CUMP_PART_SPAN, CUMP_PART_HANDLE, CUMP_PART_BYTES };
 
 enum {
     CUMP_PART_REFERENCE = 1, /* `slot` counts from the first attachment */
@@ -27,6 +29,8 @@ enum {
     CUMP_PART_READONLY = 8,
     CUMP_PART_COPIED_OUT = 16,
     CUMP_PART_ONE_STORAGE = 32, /* a reader that has a torch storage on these bytes uses that one */
+    CUMP_PART_PARAMETER = 64,
+    CUMP_PART_REQUIRES_GRAD = 128,
 };
 
 struct cump_part {
@@ -52,7 +56,7 @@ static inline uint64_t cump_part_size(uint32_t dimensions)
 
 static inline uint64_t cump_head_size(const struct cump_head *head)
 {
-    return cump_align(sizeof *head + head->part_bytes + head->pickle_bytes, CUMP_HOST_ALIGNMENT);
+    return cump_align(sizeof *head + head->part_bytes + head->body_bytes, CUMP_HOST_ALIGNMENT);
 }
 
 /* The bytes that an array covers if it has no gaps and no backward steps, else -1. Strides count units of

@@ -73,11 +73,47 @@ def _fields_offset() -> int:
     return 0
 
 
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def _allocator_offset(fields: int) -> int:
+    """From those fields: the first word that torch's own storages share, and that a foreign one lacks."""
+    own = [torch.empty(size, device="cpu").untyped_storage() for size in (1, 2)]
+    foreign = _torch._C._from_dlpack(_torch._C._to_dlpack(torch.empty(1, device="cpu"))).untyped_storage()
+    rows = [_words(address_of(storage) + fields, 8) for storage in (*own, foreign)]
+    return next((8 * i for i in (6, 7) if rows[0][i] == rows[1][i] != 0 and rows[2][i] == 0), 0)
+
+
+def _offset_of(value: int, address: int, count: int) -> int:
+    words = _words(address, count)
+    return 8 * words.index(value) if value in words[1:] else 0
+
+
+def _tensor_offsets() -> tuple[int, int]:
+    """Where a Python tensor points to its TensorImpl, and that to its StorageImpl."""
+    tensor = torch.empty(1, device="cpu")
+    outer = _offset_of(tensor._cdata, id(tensor), _torch._C.TensorBase.__basicsize__ // 8)
+    return outer, _offset_of(address_of(tensor.untyped_storage()), tensor._cdata, 4)
+
+
+def tensor_count(storage: Storage) -> int:
+    """How many tensors have it; an array from numpy() is among them. The storage's own object counts too."""
+    return ctypes.c_uint32.from_address(address_of(storage) + 8).value - 1
+
+
+def learn_gpu_allocator() -> None:
+    """An empty storage has the allocator, and opens no context."""
+    if torch.cuda.is_initialized():
+        _core.learn_from(_torch.UntypedStorage(0, device="cuda"), True)
+
+
 def find_layout() -> bool:
     """Tell C where a storage keeps its memory, and say whether that is known."""
     with _torch._C._DisableTorchDispatch(), _torch._C.DisableTorchFunction():
         offset = _fields_offset()
-    _core.use_storage_layout(offset)
+        _core.use_storage_layout(offset, offset and _allocator_offset(offset), *_tensor_offsets())
+        _core.learn_from(torch.empty(1, device="cpu").untyped_storage(), False)
     if not offset:
         warnings.warn(
             f"cump doesn't know how torch {torch.__version__} lays out a storage. Until you upgrade cump, "

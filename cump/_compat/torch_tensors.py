@@ -28,3 +28,13 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A sparse tensor's indices and values. The public methods refuse one that isn't coalesced."""
     return tensor._indices(), tensor._values()
+
+
+def _note_each_write(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            _torch._C._increment_version(tensor)
+
+
+note_writes = _torch._C._increment_version if torch.__version__ >= "2.5" else _note_each_write
+"""Tells autograd that tensors were changed in place, so that a backward pass that needs them raises."""

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from cump import _core
 from cump._compat import processes
 from cump._errors import DomainError
-from cump._transport.endpoint import Reader, Writer, _Closed
+from cump._transport.endpoint import Reader, Writer, _Closed, _wants_copy
 from cump._transport.pickling import Departing
 
 
@@ -49,7 +49,8 @@ class Subscription(Reader, Departing):
 
     __module__ = "cump"
 
-    def __init__(self, handle: _core.Handle) -> None:
+    def __init__(self, handle: _core.Handle, copy: bool = False) -> None:
+        self._copies = _wants_copy(copy)
         self._attach(handle)
 
     def _attach(self, handle: _core.Handle) -> None:
@@ -124,9 +125,12 @@ class Broadcast(Writer):
     ) -> None:
         self._open(_core.BROADCAST, maxsize, max_bytes, overflow, device, share, name)
 
-    def subscribe(self) -> Subscription:
-        """Receive what is put from now on; with overflow="drop_oldest", from the newest message on."""
+    def subscribe(self, copy: bool = False) -> Subscription:
+        """Receive what is put from now on; with overflow="drop_oldest", from the newest message on.
+
+        `copy` is the default for the subscription's reads.
+        """
         self._become_reader()
-        return Subscription(self._handle.subscribe())
+        return Subscription(self._handle.subscribe(), copy)
 
     get = get_nowait = get_many = aget = fileno = property(_refuse_to_read)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
 from cump import _core
 from cump._errors import OutOfMemoryError, ShutDown
-from cump._transport import devices, domain, handles, waiting
+from cump._transport import devices, domain, handles, targets, waiting
 from cump._transport.interrupts import is_interruption
 from cump._transport.memory import retry_with_room, with_room
 
@@ -201,8 +201,17 @@ class Writer(Endpoint):
         self._handle.command(_core.SHUT_DOWN)
 
 
+def _wants_copy(copy: object, into: object = None) -> bool:
+    if not isinstance(copy, bool):
+        raise TypeError(f"copy must be True or False, not {copy!r}")
+    if copy and into is not None:
+        raise ValueError("give copy=True or into=, not both: into= copies already")
+    return copy
+
+
 class Reader(Endpoint, waiting.Waitable):
     _reports_deaths: ClassVar[bool] = True
+    _copies = False  # The default for `copy`.
 
     def _watch_as(self) -> tuple[_core.Handle, int]:
         self._handle.id  # noqa: B018 (raises if closed)
@@ -212,12 +221,27 @@ class Reader(Endpoint, waiting.Waitable):
         """A descriptor that is readable while `get` would not block. Wait on it; never read or close it."""
         return waiting.descriptor(*self._watch_as())
 
-    def get(self, block: bool = True, timeout: float | None = None, *, device: Any = None) -> Any:
-        """Take the next message. Its tensors are complete, and can be used on any stream."""
+    def get(
+        self,
+        block: bool = True,
+        timeout: float | None = None,
+        *,
+        device: Any = None,
+        copy: bool | None = None,
+        into: Any = None,
+    ) -> Any:
+        """Take the next message. Its tensors are complete, and can be used on any stream.
+
+        With `copy`, they are ordinary tensors of this process's own. With `into`, a module or tensors nested
+        as the message is, they are copied into those on the current stream, and those are returned in their
+        place.
+        """
         how = (
             timeout if block else 0,
             None if device is None else devices.parse(device),
             self._reports_deaths,
+            self._copies and into is None if copy is None else _wants_copy(copy, into),
+            None if into is None else targets.unfold(into),
         )
         try:
             return self._handle[how]  # Not a call, after which a signal's handler could still raise.
@@ -239,6 +263,7 @@ class Reader(Endpoint, waiting.Waitable):
         timeout: float | None = None,
         *,
         device: Any = None,
+        copy: bool | None = None,
         linger: float = 0.0,
     ) -> list[Any]:
         """Wait for one message as `get` does, and add those that come within `linger` seconds of it."""
@@ -247,18 +272,29 @@ class Reader(Endpoint, waiting.Waitable):
         if _count(max_items, "max_items") < 1:
             raise ValueError(f"max_items must be at least 1, not {max_items}")
         ordinal = None if device is None else devices.parse(device)
-        how = timeout if block else 0, ordinal, self._reports_deaths, _count(max_items, "max_items"), linger
+        copy = self._copies if copy is None else _wants_copy(copy)
+        how = (
+            timeout if block else 0,
+            ordinal,
+            self._reports_deaths,
+            copy,
+            None,
+            _count(max_items, "max_items"),
+            linger,
+        )
         try:
             messages: list[Any] = self._handle[how]
         except OutOfMemoryError as error:
             messages = self._read_again(error, how)
         return messages
 
-    async def aget(self, *, device: Any = None) -> Any:
+    async def aget(self, *, device: Any = None, copy: bool | None = None, into: Any = None) -> Any:
         """As `get`, without blocking the event loop. If cancelled, it has consumed nothing."""
         from cump._transport import aio
 
-        return await aio.get(*self._watch_as(), functools.partial(self.get, False, device=device))
+        # A subclass's own `get` need not know these two.
+        more = {} if copy is None and into is None else {"copy": copy, "into": into}
+        return await aio.get(*self._watch_as(), functools.partial(self.get, False, device=device, **more))
 
     def __iter__(self) -> Iterator[Any]:
         """Yield messages until the queue is shut down and empty."""

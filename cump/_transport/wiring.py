@@ -6,7 +6,17 @@ import queue
 import warnings
 
 from cump import _core, _errors
-from cump._transport import captures, children, domain, frameworks, handles, interrupts, lifecycle, pickling
+from cump._transport import (
+    captures,
+    children,
+    domain,
+    frameworks,
+    handles,
+    interrupts,
+    lifecycle,
+    pickling,
+    targets,
+)
 
 _has_warned_of_fallback = False
 
@@ -51,6 +61,7 @@ def install() -> None:
         DomainError=_errors.DomainError,
         encode=pickling.encode,
         decode=pickling.decode,
+        fill=targets.fill,
         is_interruption=interrupts.is_interruption,
         warn_of_losses=_warn_of_losses,
         warn_of_fallback=_warn_of_fallback,

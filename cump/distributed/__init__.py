@@ -88,9 +88,9 @@ class Broadcast(cump.Broadcast):
                 raise cump.DomainError(reason) from None
             raise
 
-    def subscribe(self) -> Subscription:
+    def subscribe(self, copy: bool = False) -> Subscription:
         """Receive what reaches this node from now on."""
-        subscription = Subscription(self._handle.subscribe(), self._node.failure)
+        subscription = Subscription(self._handle.subscribe(), self._node.failure, copy)
         if self._member and self._member.pid == os.getpid():
             self._member.subscriptions.add(subscription)
         else:  # Only in a worker: a rank that relays goes on counting as a producer.

@@ -60,8 +60,8 @@ class Subscription(cump.Subscription):
 
     _knows_of_failure = False
 
-    def __init__(self, handle: _core.Handle, failure: Failure) -> None:
-        super().__init__(handle)
+    def __init__(self, handle: _core.Handle, failure: Failure, copy: bool) -> None:
+        super().__init__(handle, copy)
         self._failure = failure
 
     def _at_end(self, end: cump.ProducerDied | cump.ShutDown) -> Exception:

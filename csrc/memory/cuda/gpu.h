@@ -71,6 +71,10 @@ int cump_memory_supply(struct cump_memory *memory, uint64_t bytes, struct cump_l
 int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const struct cump_extent *extents,
                           size_t count);
 
+/* Queues copies within one GPU on a caller's stream. */
+int cump_transfer_on_stream(struct cump_memory *memory, void *stream, const struct cump_extent *extents,
+                            size_t count);
+
 /* Copies within one GPU after all its queued work, or waits for one stream, and returns when that is done. */
 int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *extent);
 int cump_gpu_await_stream(struct cump_memory *memory, void *stream);

@@ -122,22 +122,25 @@ struct job {
     struct cump_extent *extents; /* scratch, as long as `copies` */
 };
 
+/* The copies within the GPU go together, whichever block each is for. */
 static int feed_stream(const struct job *job, struct cump_gpu *gpu, const struct cump_scope *scope,
                        CUstream stream)
 {
     int status = CUMP_OK;
+    size_t gathered = 0;
     for (uint32_t i = 0; i < job->destination->payload_count && status == CUMP_OK; i++) {
         const struct cump_payload *payload = &job->destination->payload[i];
         struct cump_copy like = {.source = &gpu->memory, .stream = stream, .payload = i};
-        size_t count = select_extents(job->destination, job->copies, job->count, &like, job->extents);
-        if (count > 0 && payload->memory == &cump_host_memory) {
-            cump_gpu_pin(gpu, payload->mapping);
-            status = queue_copies(DOWNLOAD, stream, job->extents, count);
+        struct cump_extent *extents = job->extents + gathered;
+        size_t count = select_extents(job->destination, job->copies, job->count, &like, extents);
+        if (payload->memory != &cump_host_memory) {
+            gathered += count;
         } else if (count > 0) {
-            status = cump_gather(gpu, scope, stream, job->extents, count);
+            cump_gpu_pin(gpu, payload->mapping);
+            status = queue_copies(DOWNLOAD, stream, extents, count);
         }
     }
-    return status;
+    return status == CUMP_OK ? cump_gather(gpu, scope, stream, job->extents, gathered) : status;
 }
 
 static int run_stream(const struct job *job, const struct streams *streams, uint32_t i)
@@ -273,6 +276,22 @@ int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const 
     if (to->memory == &cump_host_memory)
         return copy_and_wait(cump_gpu_of(from->memory), DOWNLOAD, to->mapping, extents, count);
     return copy_across(cump_gpu_of(to->memory), cump_gpu_of(from->memory), extents, count);
+}
+
+int cump_transfer_on_stream(struct cump_memory *memory, void *stream, const struct cump_extent *extents,
+                            size_t count)
+{
+    struct cump_scope scope;
+    int status = cump_scope_enter_stream(&scope, cump_gpu_of(memory), stream);
+    if (status < 0)
+        return status;
+    if (cump_stream_is_capturing(stream))
+        status = CUMP_FAIL(CUMP_DEVICE, "the current stream is capturing a CUDA graph, so the copy would not "
+                                        "run; receive after the capture");
+    else
+        status = cump_gather(cump_gpu_of(memory), &scope, stream, extents, count);
+    cump_scope_leave(&scope);
+    return status;
 }
 
 int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *extent)

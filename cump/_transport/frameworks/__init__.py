@@ -36,7 +36,7 @@ class Adapter(NamedTuple):
     note_container: ContainerRule | None = None
 
 
-_BY_PACKAGE = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jaxlib": "jax"}
+_BY_PACKAGE = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jaxlib": "jax", "pyarrow": "arrow"}
 
 _adapters: list[Adapter] = []
 # By the id of a type, with a weak reference that removes the entry, so that no class is kept alive.

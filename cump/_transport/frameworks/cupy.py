@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
@@ -25,7 +26,15 @@ def _locate(array: Any) -> _core.Span | None:
     return _core.locate(*_extent(array)) if array.size else None
 
 
-def _rebuild(span: _core.Span, dtype: np.dtype[Any], shape: Any, strides: Any, offset: int) -> Any:
+def _rebuild(span: _core.Span, *geometry: Any) -> Any:
+    array = _view(span, *geometry)
+    if not span.wants_copy:
+        return array
+    with contextlib.nullcontext() if span.device == _core.HOST else array.device:
+        return array.copy(order="K")
+
+
+def _view(span: _core.Span, dtype: np.dtype[Any], shape: Any, strides: Any, offset: int) -> Any:
     if span.device == _core.HOST:
         return np.ndarray(shape, dtype, span, offset, strides if span.nbytes else None)
     import cupy

@@ -40,7 +40,8 @@ def rebuild(
 ) -> NDArray[Any]:
     if span.is_shared:
         _keep_references_in_other_queues()
-    return np.ndarray.__new__(kind, shape, dtype, span, offset, strides)
+    array = np.ndarray.__new__(kind, shape, dtype, span, offset, strides)
+    return np.ndarray.copy(array, "K") if span.wants_copy else array
 
 
 def snapshot(array: NDArray[Any], *, movable: bool) -> tuple[_core.Span, tuple[int, ...]]:

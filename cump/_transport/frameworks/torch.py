@@ -86,7 +86,10 @@ def _rebuild_compressed(parts: tuple[torch.Tensor, ...], size: Any, layout: str)
 
 
 def _rebuild_dense(span: _core.Span, *geometry: Any) -> torch.Tensor:
-    return torch_storage.view(torch_storage.from_span(span), *geometry)
+    storage = torch_storage.from_span(span)
+    if span.nbytes and not span.wants_copy:
+        _core.set_resizable(storage, True, storage.is_cuda)
+    return torch_storage.view(storage, *geometry)
 
 
 def _reduce_sparse(tensor: torch.Tensor) -> Any:
@@ -299,6 +302,7 @@ def _spare_blocks(kind: type, reducer: Callable[[Any], Any]) -> Callable[[Any], 
 def _install() -> None:
     base = _torch.Tensor
     torch_storage.install()
+    _core.use_dlpack_exchange(getattr(base, "__dlpack_c_exchange_api__", None))
     _core.configure(
         to_dlpack=_torch.utils.dlpack.to_dlpack,
         from_dlpack=torch_tensors.from_dlpack,
@@ -309,6 +313,9 @@ def _install() -> None:
         tensor_checks=(base.is_conj, base.is_neg, *([base.has_names] if _HAS_NAMES else [])),
         share_whole=torch_storage.share_whole,
         exact_dtypes=frozenset(getattr(torch, name) for name in _DLPACK_DTYPES.split()),
+        own_copy=torch_storage.own_copy,
+        note_writes=torch_tensors.note_writes,
+        Parameter=torch.nn.Parameter,
         Tensor=torch.Tensor,
     )
     cpython.adjust_reducers(_spare_blocks)

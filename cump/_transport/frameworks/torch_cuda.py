@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from cump import _core
+from cump._compat import torch_memory
 from cump._errors import DeviceError
 from cump._transport import frameworks
 
@@ -32,6 +33,7 @@ def start() -> None:
     if not _core.use_torch_streams():
         raise DeviceError("this build of torch has no CUDA; make the queue with device='cpu'")
     _torch.cuda.init()
+    torch_memory.learn_gpu_allocator()
     _torch.UntypedStorage.resize_ = _resize
     if not _has_own_allocator() or frameworks.fences_streams():
         watch_record_stream()
@@ -80,7 +82,7 @@ def _record_stream(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
     place = storage.data_ptr(), storage.nbytes()
     if isinstance(guard := frameworks.lent_owner(*place), _core.Guard) and storage.resizable():
         return guard.set_aside(record)
-    if storage.resizable() or (span := _core.locate(*place)) is None:
+    if (span := _core.locate(*place)) is None:
         return record()
     (stream,) = *args, *kwargs.values()
     handle = torch.cuda.Stream(  # type: ignore[no-untyped-call]

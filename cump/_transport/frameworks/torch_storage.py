@@ -89,7 +89,9 @@ def from_span(span: _core.Span) -> Storage:
     if span.storage is None:
         _load_adapter()
         span.record_stream(span.device, torch_cuda.current_stream(span.device))
-        if (known := torch_identity.find(span.pointer, span.nbytes)) is not None:
+        if span.wants_copy and span.nbytes:
+            span.storage = torch_tensors.from_dlpack(span.dlpack()).clone().untyped_storage()
+        elif (known := torch_identity.find(span.pointer, span.nbytes)) is not None:
             span.storage = known
         elif span.nbytes:
             span.storage = torch_tensors.from_dlpack(span.dlpack()).untyped_storage()
@@ -102,7 +104,14 @@ def from_span(span: _core.Span) -> Storage:
 
 def from_shared_span(span: _core.Span) -> Storage:
     """The storage that later messages with the same host memory will have too."""
-    return torch_identity.first_of(from_span(span))
+    return from_span(span) if span.wants_copy else torch_identity.first_of(from_span(span))
+
+
+def own_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bytes and strides, in memory from torch's allocator."""
+    if 0 not in tensor.stride():
+        return tensor.clone()
+    return view(tensor.untyped_storage().clone(), tensor.dtype, 0, tensor.shape, tensor.stride())
 
 
 def tie(first: Any, second: Any) -> Any:
@@ -125,8 +134,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tens
     return view(from_span(span), dtype, 0, shape, [math.prod(shape[i + 1 :]) for i in range(len(shape))])
 
 
-def _move(storages: Sequence[Storage], device: int, *, is_shared: bool) -> None:
-    """Move storages of one device, with all their views, into one new block. Needs `moving`."""
+def _move(storages: Sequence[Storage], device: int, *, is_shared: bool, tensors: int = 0) -> None:
+    """Move storages of one device, with all their views, into one new block. Needs `moving`.
+
+    `tensors` is how many tensors of each the caller knows of.
+    """
     places = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
     sizes = [-(-nbytes // _ALIGNMENT) * _ALIGNMENT for _, nbytes in places]
     block = memory.allocate(sum(sizes), device, is_shared=is_shared)
@@ -146,7 +158,7 @@ def _move(storages: Sequence[Storage], device: int, *, is_shared: bool) -> None:
     for storage, place, new in zip(storages, places, copies, strict=True):
         if place != (storage.data_ptr(), storage.nbytes()):
             raise _changed()
-        has_outside_users = not storage.resizable()
+        has_outside_users = not storage.resizable() and torch_memory.tensor_count(storage) > tensors
         torch_memory.swap_memory(storage, new)
         if has_outside_users:  # An array from numpy() still points to the old memory.
             storage._cump_former = new
@@ -213,7 +225,7 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
             elif _needs_moving(storage):
                 movable[_device_of(storage)].append(storage)
         for device, group in movable.items():
-            _move(group, device, is_shared=True)
+            _move(group, device, is_shared=True, tensors=1)
         for storage in storages.values():
             _mark_shared(storage)
 
@@ -223,6 +235,7 @@ def _mark_shared(storage: Storage) -> None:
         del storage._cump_passed
     if span := locate(storage):
         span.mark_shared()
+        _core.set_resizable(storage, False, False)  # Growing would end the sharing, with nobody told.
 
 
 def _lend(storage: Storage) -> _core.Span | None:
@@ -248,18 +261,19 @@ def _adopt(storage: Storage) -> _core.Span | None:
     return adopted
 
 
-def reference(storage: Storage) -> _core.Span | None:
+def reference(storage: Storage, tensors: int = 0) -> _core.Span | None:
     """The span by which a storage goes by reference. None if only torch's own means can send it."""
     device = _device_of(storage)
     stream = torch_cuda.current_stream(device)
     with moving:
         mark_passed(storage)
-        span = locate(storage)
+        if span := locate(storage):
+            _core.set_resizable(storage, False, False)
         if span is None and _needs_moving(storage):
             span = None if device == _core.HOST else _lend(storage)
             # Expandable segments and the async allocator have no handle to lend, so those move too.
             if span is None and (device == _core.HOST or storage.resizable()):
-                _move([storage], device, is_shared=False)
+                _move([storage], device, is_shared=False, tensors=tensors)
                 span = locate(storage)
                 # An older torch keeps a storage's attributes for as long as it has a weak reference.
                 if device == _core.HOST and not hasattr(storage, "_cump_former"):
@@ -278,7 +292,7 @@ def share_whole(tensor: torch.Tensor, rule: bool | None) -> _core.Span | None:
     storage: Storage = tensor.untyped_storage()
     if not 0 < tensor.nbytes == storage.nbytes() or not (rule or is_shared(storage)):
         return None
-    return reference(storage)
+    return reference(storage, 1)
 
 
 @functools.wraps(_torch_share_memory)

@@ -1,0 +1,96 @@
+/* get(into=) where the target matches the message exactly, which takes one scatter and builds no tensor. */
+#include "arrival.h"
+
+#include "tensor.h"
+#include "tree.h"
+
+struct scatter {
+    struct cump_state *state;
+    const struct cump_arrival *arrival;
+    struct cump_vector on_host, on_gpu; /* extents */
+    struct cump_memory *gpu;
+    PyObject *written; /* list */
+};
+
+/* A dimension of one element may have any stride. */
+static bool is_laid_out_alike(const struct cump_part *part, const struct cump_tensor *tensor)
+{
+    int count = tensor->dimensions;
+    if (part->dtype != tensor->dtype || part->dimensions != count || tensor->is_expanded)
+        return false;
+    for (int i = 0; i < count; i++)
+        if (part->geometry[i] != tensor->geometry[i] ||
+            (part->geometry[i] > 1 && part->geometry[count + i] != tensor->geometry[count + i]))
+            return false;
+    return true;
+}
+
+static PyObject *match(void *context, uint32_t number, PyObject *target)
+{
+    struct scatter *scatter = context;
+    struct cump_state *state = scatter->state;
+    const struct cump_placed *placed = &scatter->arrival->parts[number];
+    struct cump_memory *memory = placed->lease->memory;
+    struct cump_tensor tensor;
+    /* Memory that is shared may be the target's own. */
+    if (!target || placed->part->kind != CUMP_PART_TORCH || placed->part->flags & CUMP_PART_REFERENCE ||
+        cump_need_torch(state, placed) < 0 || !cump_is_tensor(state, target) ||
+        !cump_tensor_is_plain(state, target) || !cump_tensor_describe(state, target, &tensor) ||
+        !is_laid_out_alike(placed->part, &tensor) || tensor.ordinal != memory->ordinal)
+        return NULL;
+    if (memory != &cump_host_memory && scatter->gpu && scatter->gpu != memory)
+        return NULL;
+    if (memory != &cump_host_memory)
+        scatter->gpu = memory;
+    struct cump_extent *extent = cump_vector_extend(
+        memory == &cump_host_memory ? &scatter->on_host : &scatter->on_gpu, sizeof *extent);
+    if (!extent || PyList_Append(scatter->written, target) < 0)
+        return NULL;
+    *extent = (struct cump_extent){tensor.start, placed->start, tensor.bytes};
+    return Py_NewRef(target);
+}
+
+static int copy(const struct scatter *scatter, void *stream)
+{
+    const size_t size = sizeof(struct cump_extent);
+    int status = scatter->gpu ? cump_transfer_on_stream(scatter->gpu, stream,
+                                                        (const struct cump_extent *)scatter->on_gpu.data,
+                                                        scatter->on_gpu.used / size)
+                              : CUMP_OK;
+    if (status == CUMP_OK)
+        cump_host_copy((const struct cump_extent *)scatter->on_host.data, scatter->on_host.used / size, true);
+    return status;
+}
+
+static int write_all(const struct scatter *scatter)
+{
+    struct cump_call call = CUMP_CALL_FOREVER;
+    void *stream = NULL;
+    int status;
+    if (scatter->gpu && cump_py_torch_stream(scatter->gpu->ordinal, &stream) < 0)
+        return -1;
+    CUMP_RUN(&call, status, copy(scatter, stream));
+    if (status < 0)
+        return cump_raise(scatter->state, status, NULL) ? 0 : -1;
+    if (PyList_GET_SIZE(scatter->written) == 0)
+        return 0;
+    PyObject *result = PyObject_CallOneArg(scatter->state->note_writes, scatter->written);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+PyObject *cump_arrival_scatter(struct cump_state *state, const struct cump_arrival *arrival)
+{
+    struct scatter scatter = {.state = state, .arrival = arrival, .written = PyList_New(0)};
+    PyObject *message = NULL;
+    if (scatter.written && arrival->head->body_bytes == 0)
+        message = match(&scatter, 0, arrival->into);
+    else if (scatter.written && arrival->head->is_tree)
+        message = cump_tree_read(cump_arrival_body(arrival), arrival->into, match, &scatter);
+    if (message && write_all(&scatter) < 0)
+        Py_CLEAR(message);
+    Py_XDECREF(scatter.written);
+    PyMem_Free(scatter.on_host.data);
+    PyMem_Free(scatter.on_gpu.data);
+    return message;
+}
