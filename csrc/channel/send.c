@@ -101,6 +101,11 @@ static int load(struct cump_outgoing *outgoing, cump_ref message, struct cump_wa
         if (status < 0)
             return status;
         outgoing->payload[i].block = CUMP_HOLD_AT(hold)->target;
+        cump_ref queue = CUMP_MESSAGE_AT(message)->reserved_in;
+        if (queue && CUMP_QUEUE_AT(queue)->options.reserve) {
+            cump_segment_keep(CUMP_BLOCK_AT(outgoing->payload[i].block)->segment, queue);
+            cump_ledger_commit();
+        }
     }
     for (uint32_t i = 0; i < outgoing->attachment_count; i++) {
         int status = cump_hold_take(message, (cump_ref)outgoing->attachments[i]->object, 0, NULL);

@@ -45,7 +45,14 @@ bool cump_clients_reap(void); /* false if some must wait for the lock */
 /* segments.c */
 int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t size_class, cump_id *segment);
 int cump_segments_find(cump_id segment); /* a borrowed descriptor */
-int cump_segments_retire(int64_t idle_for);
+int cump_segments_retire(int64_t idle_for, bool spares_reserves);
+
+/* Gives back the free pages of the host's segments that are still in use. Each call is one look, and pages go
+ * once they have been free at a dozen in a row. */
+void cump_segments_hollow(bool at_once);
+
+/* tables.c: likewise for the ledger's own. */
+void cump_tables_shrink(bool at_once);
 
 /* requests.c */
 void cump_client_serve(struct cump_client *client, int ledger_fd);

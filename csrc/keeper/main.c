@@ -160,8 +160,12 @@ int main(int argc, char **argv)
     do {
         serve(ledger_fd, &spare, is_behind ? HURRIED_TICK : TICK);
         is_behind = !cump_clients_reap();
-        if (CUMP_EXCHANGE(cump_ledger->has_spent_segment, false) || cump_now() >= next_scan) {
-            cump_segments_retire(IDLE_LIFETIME);
+        bool is_time = cump_now() >= next_scan;
+        if (CUMP_EXCHANGE(cump_ledger->has_spent_segment, false) || is_time)
+            cump_segments_retire(IDLE_LIFETIME, true);
+        if (is_time) {
+            cump_segments_hollow(false);
+            cump_tables_shrink(false);
             next_scan = cump_now() + TICK;
         }
     } while (is_needed(anchor, cump_ledger->members_used > 1));

@@ -81,7 +81,9 @@ static int bind_stand_in(const struct cump_client *client, const struct cump_pac
 
 static int trim(struct cump_packet *packet)
 {
-    int status = cump_segments_retire(0);
+    int status = cump_segments_retire(0, !packet->values[0]);
+    cump_segments_hollow(true);
+    cump_tables_shrink(true);
     packet->values[0] = CUMP_LOAD(cump_ledger->retire_epoch);
     return status;
 }

@@ -7,6 +7,8 @@
 #include "ledger/allocator.h"
 
 #define RETIRE_BATCH 64U
+#define HOLLOW_BATCH 1024U
+#define LOOKS_TO_HOLLOW 12U
 #define TIME_TO_INSTALL (3 * CUMP_SECOND)
 
 static int descriptors[CUMP_MAX_SEGMENTS];
@@ -31,6 +33,8 @@ int cump_segments_add(int fd, uint64_t size, uint64_t arena, uint64_t size_class
     record->size_class = (uint32_t)size_class;
     record->size = size;
     record->idle_since = cump_now();
+    record->kept_for = 0;
+    record->paging = CUMP_PAGEABLE;
     descriptors[index] = fd;
     CUMP_STORE(record->generation, record->generation + 1);
     CUMP_STORE(cump_ledger->segments_used, CUMP_MAX(cump_ledger->segments_used, index + 1));
@@ -46,13 +50,15 @@ int cump_segments_find(cump_id segment)
     return descriptors[index];
 }
 
-static bool is_due(uint32_t index, int64_t idle_for, int64_t now)
+static bool is_due(uint32_t index, int64_t idle_for, bool spares_reserves, int64_t now)
 {
     const struct cump_segment *segment = &cump_ledger->segments[index];
     if (!is_in_use(index) || !cump_segment_is_idle(index))
         return false;
     if (!segment->first_block)
         return now - segment->idle_since >= TIME_TO_INSTALL;
+    if (spares_reserves && cump_record_is_live(segment->kept_for))
+        return false;
     return segment->size_class >= CUMP_CLASS_FOREIGN || now - segment->idle_since >= idle_for;
 }
 
@@ -74,7 +80,7 @@ static void tell_members(void)
             cump_condition_notify(&CUMP_MEMBER_AT(cump_clients[i].member)->condition);
 }
 
-int cump_segments_retire(int64_t idle_for)
+int cump_segments_retire(int64_t idle_for, bool spares_reserves)
 {
     for (uint32_t index = 0; index < cump_ledger->segments_used;) {
         int status = cump_keeper_lock();
@@ -83,7 +89,7 @@ int cump_segments_retire(int64_t idle_for)
         uint32_t retired[RETIRE_BATCH];
         uint32_t count = 0;
         for (int64_t now = cump_now(); index < cump_ledger->segments_used && count < RETIRE_BATCH; index++) {
-            if (!is_due(index, idle_for, now))
+            if (!is_due(index, idle_for, spares_reserves, now))
                 continue;
             cump_segment_uninstall(index);
             cump_ledger_commit();
@@ -98,4 +104,41 @@ int cump_segments_retire(int64_t idle_for)
             tell_members();
     }
     return CUMP_OK;
+}
+
+static void punch(const struct cump_block *block)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t start = (block->offset + page - 1) / page * page;
+    uint64_t end = (block->offset + block->size) / page * page;
+    uint32_t *paging = &cump_ledger->segments[block->segment].paging;
+    uint32_t pageable = CUMP_PAGEABLE;
+    if (start >= end || !__atomic_compare_exchange_n(paging, &pageable, CUMP_BEING_HOLLOWED, false,
+                                                     __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+        return;
+    fallocate(descriptors[block->segment], FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)start,
+              (off_t)(end - start));
+    CUMP_STORE(*paging, CUMP_PAGEABLE);
+}
+
+/* The blocks are out of the allocator's reach meanwhile, so that the slow part runs with the lock free. */
+void cump_segments_hollow(bool at_once)
+{
+    struct cump_wait patiently = {.deadline = CUMP_FOREVER};
+    cump_ref blocks[HOLLOW_BATCH];
+    size_t count = 0;
+    for (bool is_first = true; (is_first || count == HOLLOW_BATCH) && cump_keeper_lock() == CUMP_OK;
+         is_first = false) {
+        count = cump_blocks_set_aside(at_once ? 0 : LOOKS_TO_HOLLOW, is_first, blocks, HOLLOW_BATCH);
+        cump_graph_unlock();
+        for (size_t i = 0; i < count; i++)
+            punch(CUMP_BLOCK_AT(blocks[i]));
+        if (count == 0 || cump_graph_lock(&patiently) < 0)
+            return;
+        for (size_t i = 0; i < count; i++) {
+            cump_block_return_hollow(blocks[i]);
+            cump_ledger_commit();
+        }
+        cump_graph_unlock();
+    }
 }

@@ -4,6 +4,10 @@
 
 #define MIB (1ULL << 20)
 #define BIN_BITS 5U
+#define WORTH_HOLLOWING (32U << 10)
+#define MOST_HEADROOM (256 * MIB)
+#define MOST_OUTGROWN 64 /* blocks that one search for outgrown segments looks at */
+#define RESERVE_SLACK (12 * MIB)
 #define LARGEST_SMALL_BLOCK (MIB / 4)
 #define LARGEST_MEDIUM_BLOCK (16 * MIB + MIB / 2) /* 16 MiB of tensors and their head */
 
@@ -73,13 +77,19 @@ static struct cump_bins *bins_of(const struct cump_segment *segment)
     return &cump_ledger->arenas[segment->arena].classes[segment->size_class];
 }
 
+static struct cump_bins *bins_for(const struct cump_block *block)
+{
+    const struct cump_segment *segment = segment_of(block);
+    return block->age == CUMP_HOLLOW ? &cump_ledger->hollow[segment->size_class] : bins_of(segment);
+}
+
 static void insert_free(cump_ref ref)
 {
     struct cump_block *block = CUMP_BLOCK_AT(ref);
     CUMP_SET(block->is_free, true);
     if (segment_of(block)->size_class >= CUMP_CLASS_FOREIGN)
         return;
-    struct cump_bins *bins = bins_of(segment_of(block));
+    struct cump_bins *bins = bins_for(block);
     struct bin bin = bin_of(block->size);
     cump_ref next = bins->first[bin.level][bin.slot];
     CUMP_SET(block->previous_free, 0);
@@ -104,7 +114,7 @@ static void remove_free(struct cump_block *block)
         CUMP_SET(CUMP_BLOCK_AT(block->previous_free)->next_free, block->next_free);
         return;
     }
-    struct cump_bins *bins = bins_of(segment_of(block));
+    struct cump_bins *bins = bins_for(block);
     struct bin bin = bin_of(block->size);
     CUMP_SET(bins->first[bin.level][bin.slot], block->next_free);
     if (block->next_free)
@@ -139,6 +149,7 @@ static int split(cump_ref ref, uint64_t size)
     rest->segment = block->segment;
     rest->offset = block->offset + size;
     rest->size = block->size - size;
+    rest->age = block->age == CUMP_HOLLOW ? CUMP_HOLLOW : 0;
     rest->before = ref;
     rest->after = block->after;
     if (block->after)
@@ -168,6 +179,8 @@ int cump_block_allocate(uint32_t arena, uint64_t block_size, cump_ref *block)
 {
     enum cump_size_class size_class = cump_size_class_for(block_size);
     *block = find_free(&cump_ledger->arenas[arena].classes[size_class], block_size);
+    if (!*block && arena == CUMP_HOST_ARENA && size_class < CUMP_CLASS_HUGE)
+        *block = find_free(&cump_ledger->hollow[size_class], block_size);
     if (*block && size_class == CUMP_CLASS_HUGE && CUMP_BLOCK_AT(*block)->size > block_size + block_size / 2)
         *block = 0; /* it would pin far more than it uses */
     if (!*block)
@@ -183,21 +196,17 @@ static void absorb_next(cump_ref ref)
     const struct cump_block *next = CUMP_BLOCK_AT(next_ref);
     CUMP_SET(block->size, block->size + next->size);
     CUMP_SET(block->after, next->after);
+    if (block->age && (block->age != CUMP_HOLLOW || next->age != CUMP_HOLLOW))
+        CUMP_SET(block->age, 0);
     if (next->after)
         CUMP_SET(CUMP_BLOCK_AT(next->after)->before, ref);
     cump_record_free(next_ref);
 }
 
-void cump_block_free(cump_ref ref)
+static void merge_and_insert(cump_ref ref)
 {
-    struct cump_block *block = CUMP_BLOCK_AT(ref);
+    const struct cump_block *block = CUMP_BLOCK_AT(ref);
     struct cump_segment *segment = segment_of(block);
-    struct cump_arena *arena = &cump_ledger->arenas[segment->arena];
-    CUMP_SET(arena->used_blocks, arena->used_blocks - 1);
-    CUMP_SET(arena->used_bytes, arena->used_bytes - block->size);
-    /* The record lives on as free space, so the ids of this use must go stale here. */
-    CUMP_SET(block->object.record.generation, block->object.record.generation + 2);
-
     if (block->after && CUMP_BLOCK_AT(block->after)->is_free) {
         remove_free(CUMP_BLOCK_AT(block->after));
         absorb_next(ref);
@@ -211,10 +220,106 @@ void cump_block_free(cump_ref ref)
 
     if (CUMP_BLOCK_AT(ref)->size == segment->size)
         CUMP_SET(segment->idle_since, cump_now());
+}
+
+void cump_block_free(cump_ref ref)
+{
+    struct cump_block *block = CUMP_BLOCK_AT(ref);
+    struct cump_segment *segment = segment_of(block);
+    struct cump_arena *arena = &cump_ledger->arenas[segment->arena];
+    CUMP_SET(arena->used_blocks, arena->used_blocks - 1);
+    CUMP_SET(arena->used_bytes, arena->used_bytes - block->size);
+    /* The record lives on as free space, so the ids of this use must go stale here. */
+    CUMP_SET(block->object.record.generation, block->object.record.generation + 2);
+
+    if (block->age)
+        CUMP_SET(block->age, 0);
+    merge_and_insert(ref);
     if (segment->size_class >= CUMP_CLASS_FOREIGN)
         CUMP_STORE(cump_ledger->has_spent_segment, true);
     if (segment->arena != CUMP_HOST_ARENA)
         cump_ledger_notify(&arena->freed, CUMP_EVERYONE);
+}
+
+static bool may_be_hollowed(const struct cump_block *block)
+{
+    const struct cump_segment *segment = segment_of(block);
+    return block->size < segment->size && CUMP_LOAD(segment->paging) == CUMP_PAGEABLE &&
+           !cump_record_is_live(segment->kept_for);
+}
+
+size_t cump_blocks_set_aside(uint32_t age, bool is_new_look, cump_ref *blocks, size_t most)
+{
+    size_t count = 0;
+    for (int size_class = 0; size_class < CUMP_CLASS_HUGE; size_class++) {
+        const struct cump_bins *bins = &cump_ledger->arenas[CUMP_HOST_ARENA].classes[size_class];
+        for (uint32_t bin = bin_of(WORTH_HOLLOWING).level * CUMP_BINS_PER_LEVEL;
+             bin < CUMP_BIN_LEVELS * CUMP_BINS_PER_LEVEL; bin++) {
+            cump_ref ref = bins->first[bin / CUMP_BINS_PER_LEVEL][bin % CUMP_BINS_PER_LEVEL];
+            for (cump_ref next; ref; ref = next) {
+                struct cump_block *block = CUMP_BLOCK_AT(ref);
+                next = block->next_free;
+                block->age += is_new_look && block->age < age;
+                if (block->age < age || count == most || !may_be_hollowed(block))
+                    continue;
+                remove_free(block);
+                cump_ledger_commit();
+                blocks[count++] = ref;
+            }
+        }
+    }
+    return count;
+}
+
+void cump_block_return_hollow(cump_ref block)
+{
+    CUMP_SET(CUMP_BLOCK_AT(block)->age, CUMP_HOLLOW);
+    merge_and_insert(block);
+}
+
+static void stop_keeping(struct cump_segment *segment)
+{
+    if (!cump_record_is_live(segment->kept_for))
+        return;
+    struct cump_queue *queue = CUMP_QUEUE_AT((cump_ref)segment->kept_for);
+    CUMP_SET(queue->kept_bytes, queue->kept_bytes - segment->size);
+    CUMP_SET(segment->kept_for, 0);
+}
+
+/* The slack is for rounding, and for the segments of the small tensors that go with large ones. */
+void cump_segment_keep(uint32_t index, cump_ref queue)
+{
+    struct cump_segment *segment = &cump_ledger->segments[index];
+    struct cump_queue *record = CUMP_QUEUE_AT(queue);
+    uint64_t reserve = record->options.reserve;
+    if (cump_record_is_live(segment->kept_for) ||
+        record->kept_bytes + segment->size > reserve + reserve / 16 + RESERVE_SLACK)
+        return;
+    CUMP_SET(record->kept_bytes, record->kept_bytes + segment->size);
+    CUMP_SET(segment->kept_for, cump_record_id(queue));
+}
+
+uint64_t cump_arena_outgrow(uint32_t arena, uint64_t block_size)
+{
+    enum cump_size_class size_class = cump_size_class_for(block_size);
+    const struct cump_bins *bins = &cump_ledger->arenas[arena].classes[size_class];
+    struct bin top = bin_of(block_size);
+    bool has_found = false;
+    int budget = MOST_OUTGROWN;
+    for (uint32_t back = 1; back <= CUMP_BINS_PER_LEVEL; back++) {
+        uint32_t bin = top.level * CUMP_BINS_PER_LEVEL + top.slot - back;
+        for (cump_ref ref = bins->first[bin / CUMP_BINS_PER_LEVEL][bin % CUMP_BINS_PER_LEVEL];
+             ref && budget-- > 0; ref = CUMP_BLOCK_AT(ref)->next_free) {
+            struct cump_segment *segment = segment_of(CUMP_BLOCK_AT(ref));
+            if (CUMP_BLOCK_AT(ref)->size == segment->size && !cump_record_is_live(segment->kept_for)) {
+                CUMP_SET(segment->idle_since, INT64_MIN / 2);
+                has_found = true;
+            }
+        }
+    }
+    if (has_found)
+        CUMP_STORE(cump_ledger->has_spent_segment, true);
+    return has_found ? CUMP_MIN(block_size / 4, MOST_HEADROOM) : 0;
 }
 
 cump_id cump_segment_id(uint32_t index)
@@ -262,4 +367,5 @@ void cump_segment_uninstall(uint32_t index)
     cump_record_free(segment->first_block);
     CUMP_SET(segment->first_block, 0);
     count_segment(segment, -1);
+    stop_keeping(segment);
 }

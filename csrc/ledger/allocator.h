@@ -19,9 +19,21 @@ int cump_arena_open(const uint8_t uuid[CUMP_UUID_BYTES], uint32_t *arena);
 /* How large a segment to add for a block that did not fit. */
 uint64_t cump_arena_growth(uint32_t arena, uint64_t block_size);
 
+/* For a block that did not fit: marks for retirement the idle segments that are a little too small for it, as
+ * when messages keep growing. Returns how much room to add for the next one, which is 0 if there are none. */
+uint64_t cump_arena_outgrow(uint32_t arena, uint64_t block_size);
+
 /* Sets `block` to 0 if no segment has room. The caller holds the block in the same transaction. */
 int cump_block_allocate(uint32_t arena, uint64_t block_size, cump_ref *block);
 void cump_block_free(cump_ref block);
+
+/* For the keeper: takes up to `most` free host blocks of at least that age out of their bins, committing as
+ * it goes, and gives each back once its pages have gone. */
+size_t cump_blocks_set_aside(uint32_t age, bool is_new_look, cump_ref *blocks, size_t most);
+void cump_block_return_hollow(cump_ref block);
+
+/* Keeps a segment for as long as a queue lives, if the queue's `reserve` has room for it. */
+void cump_segment_keep(uint32_t index, cump_ref queue);
 
 /* Adds a segment that the keeper has taken to its arena, and allocates its first block. */
 int cump_segment_install(cump_id segment, uint64_t block_size, cump_ref *block);

@@ -185,6 +185,7 @@ enum {
 
 struct cump_queue_options {
     uint64_t maxsize, max_bytes; /* 0 is no limit */
+    uint64_t reserve;            /* bytes of segments that are kept for it */
     uint32_t flags;
     uint8_t name_digest[CUMP_DIGEST_BYTES];
     char summary[CUMP_SUMMARY_BYTES]; /* all who open one name must agree on this text */
@@ -218,6 +219,7 @@ struct cump_queue {
     uint32_t unreported_losses;        /* the next reader warns of these */
     uint64_t count, bytes;             /* published and undelivered */
     uint64_t reserved, reserved_bytes; /* admitted, and still being written */
+    uint64_t kept_bytes;               /* of the segments that are kept for it */
     uint64_t puts, gets, dropped;
     uint64_t unfinished; /* puts, less drops and task_done calls */
     cump_ref broadcast;  /* counted */
@@ -268,7 +270,11 @@ struct cump_block {
     cump_ref before, after;            /* neighbours in the segment */
     cump_ref previous_free, next_free; /* neighbours in the bin */
     uint32_t is_free;
+    uint32_t age; /* of a free one: the keeper's looks at it, not logged; or CUMP_HOLLOW */
 };
+
+/* Its pages have gone back to the system, and come again as they are touched. */
+#define CUMP_HOLLOW UINT32_MAX
 
 /* GPU memory that stays in its lender's own allocation. If the lender exits first, it holds a block
  * with a copy. */
@@ -453,7 +459,12 @@ struct cump_segment {
     uint64_t size;
     cump_ref first_block; /* 0 until its maker installs it */
     int64_t idle_since;   /* ns; meaningful while it has no block in use */
+    cump_id kept_for;     /* the queue whose `reserve` keeps it, for as long as that lives */
+    uint32_t paging;      /* atomic: one of the below */
 };
+
+/* A GPU goes on using the pages that it has locked, so those must never be given back from under it. */
+enum { CUMP_PAGEABLE, CUMP_BEING_HOLLOWED, CUMP_PAGE_LOCKED };
 
 #define CUMP_BIN_LEVELS 48U
 #define CUMP_BINS_PER_LEVEL 32U
@@ -475,10 +486,17 @@ struct cump_arena {
     struct cump_bins classes[CUMP_SIZE_CLASSES];
 };
 
+/* A table takes memory, and gives it back, a *page* of records at a time. */
+#define CUMP_PAGE_RECORDS 512U
+#define CUMP_MAX_PAGES (1U << 15)
+
 struct cump_table {
     uint32_t used;   /* records ever taken */
     uint32_t backed; /* records with memory behind them; only grows, so it is not logged */
     cump_ref first_free;
+    uint32_t free;       /* the length of that list */
+    uint32_t vacant;     /* pages with no memory, whose records are free but in no list */
+    uint32_t generation; /* above any that a record of those has had */
 };
 
 struct cump_undo {
@@ -506,11 +524,13 @@ struct cump_ledger {
     _Alignas(64) struct cump_table tables[CUMP_KINDS];
     struct cump_undo undo[CUMP_UNDO_ENTRIES];
     struct cump_arena arenas[CUMP_MAX_ARENAS];
+    struct cump_bins hollow[CUMP_CLASS_HUGE]; /* the host's hollow blocks, which are used last */
     struct cump_segment segments[CUMP_MAX_SEGMENTS];
     struct cump_member members[CUMP_MAX_MEMBERS];
     cump_ref named[CUMP_NAME_BUCKETS];
 
     _Alignas(4096) uint64_t ready_words[CUMP_MAX_MEMBERS][CUMP_READY_WORDS]; /* the member's GPUs write */
+    uint16_t vacant_pages[CUMP_KINDS][CUMP_MAX_PAGES];
     struct cump_queue queues[CUMP_MAX_QUEUES];
     struct cump_flag flags[CUMP_MAX_FLAGS];
     struct cump_place places[CUMP_MAX_PLACES];
@@ -531,7 +551,8 @@ static_assert(sizeof(struct cump_hold) == 24, "the layout changed: raise CUMP_LA
 static_assert(sizeof(struct cump_block) == 64, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_message) == 112, "the layout changed: raise CUMP_LAYOUT_VERSION");
 static_assert(sizeof(struct cump_member) == 96, "the layout changed: raise CUMP_LAYOUT_VERSION");
-static_assert(offsetof(struct cump_queue, options) == 200, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(offsetof(struct cump_queue, options) == 208, "the layout changed: raise CUMP_LAYOUT_VERSION");
+static_assert(CUMP_MAX_HOLDS <= CUMP_MAX_PAGES * CUMP_PAGE_RECORDS, "the largest table's pages have numbers");
 static_assert(CUMP_KINDS <= 16, "a ref has four bits for its kind");
 static_assert(sizeof(struct cump_ledger) <= UINT32_MAX, "undo offsets are 32 bits");
 

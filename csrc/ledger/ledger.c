@@ -11,7 +11,6 @@
 #include "descriptor.h"
 
 #define LOCK_SPINS 400
-#define BACKING_STEP 512U /* records */
 #define DEFERRED_WAKES 16
 
 struct cump_ledger *cump_ledger;
@@ -288,7 +287,7 @@ static int extend_table(enum cump_kind kind, cump_ref *ref)
                          tables[kind].limit, tables[kind].name);
     *ref = cump_ref_make(kind, table->used);
     if (table->used == table->backed) {
-        uint32_t step = CUMP_MIN(BACKING_STEP, tables[kind].limit - table->used);
+        uint32_t step = CUMP_MIN(CUMP_PAGE_RECORDS, tables[kind].limit - table->used);
         int status = cump_ledger_back(cump_record_at(*ref), step * tables[kind].stride);
         if (status < 0)
             return status;
@@ -298,14 +297,48 @@ static int extend_table(enum cump_kind kind, cump_ref *ref)
     return CUMP_OK;
 }
 
+/* Its records are nobody's until the last two stores, so the others need no logging. */
+static int reopen_page(enum cump_kind kind)
+{
+    struct cump_table *table = &cump_ledger->tables[kind];
+    cump_ref first =
+        cump_ref_make(kind, cump_ledger->vacant_pages[kind][table->vacant - 1] * CUMP_PAGE_RECORDS);
+    int status = cump_ledger_back(cump_record_at(first), CUMP_PAGE_RECORDS * tables[kind].stride);
+    if (status < 0)
+        return status;
+    for (uint32_t i = 0; i < CUMP_PAGE_RECORDS; i++)
+        *cump_record_at(first + i) =
+            (struct cump_record){table->generation, i + 1 < CUMP_PAGE_RECORDS ? first + i + 1 : 0};
+    CUMP_SET(table->vacant, table->vacant - 1);
+    CUMP_SET(table->free, CUMP_PAGE_RECORDS);
+    CUMP_SET(table->first_free, first);
+    return CUMP_OK;
+}
+
+uint32_t cump_table_limit(enum cump_kind kind)
+{
+    return tables[kind].limit;
+}
+
+void cump_table_unback(enum cump_kind kind, uint32_t first_page, uint32_t pages)
+{
+    size_t page = CUMP_PAGE_RECORDS * tables[kind].stride;
+    fallocate(cump_descriptor_get(&ledger_file), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+              (off_t)(tables[kind].offset + first_page * page), (off_t)(pages * page));
+}
+
 int cump_record_take(enum cump_kind kind, cump_ref *ref)
 {
     struct cump_table *table = &cump_ledger->tables[kind];
+    int status = !table->first_free && table->vacant ? reopen_page(kind) : CUMP_OK;
+    if (status < 0)
+        return status;
     if (table->first_free) {
         *ref = table->first_free;
+        CUMP_SET(table->free, table->free - 1);
         CUMP_SET(table->first_free, cump_record_at(*ref)->next);
     } else {
-        int status = extend_table(kind, ref);
+        status = extend_table(kind, ref);
         if (status < 0)
             return status;
     }
@@ -324,4 +357,5 @@ void cump_record_free(cump_ref ref)
     CUMP_SET(record->generation, record->generation + 1);
     CUMP_SET(record->next, table->first_free);
     CUMP_SET(table->first_free, ref);
+    CUMP_SET(table->free, table->free + 1);
 }

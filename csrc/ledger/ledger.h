@@ -101,4 +101,9 @@ bool cump_record_is_live(cump_id id);
 int cump_record_take(enum cump_kind kind, cump_ref *ref);
 void cump_record_free(cump_ref ref);
 
+uint32_t cump_table_limit(enum cump_kind kind);
+
+/* Gives back the memory of pages whose records nobody can take. */
+void cump_table_unback(enum cump_kind kind, uint32_t first_page, uint32_t pages);
+
 #endif

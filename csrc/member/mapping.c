@@ -1,6 +1,7 @@
 #include "mapping.h"
 
 #include <stdio.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "ledger/allocator.h"
@@ -99,10 +100,35 @@ static void enter(struct cump_mapping fresh)
         slot->size = fresh.size;
         slot->memory = fresh.memory;
         slot->pinned_by = NULL;
+        slot->peers = fresh.peers;
         CUMP_STORE(slot->segment, fresh.segment);
     }
     pthread_mutex_unlock(&mappings_lock);
     unmap(&unwanted);
+}
+
+/* Under a limit on address space, the program needs that more than cump needs idle segments to stay mapped.
+ * Nobody has a hold in one, and whoever takes one after this finds it unmapped. */
+static void unmap_idle_if_limited(struct cump_wait *wait)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY)
+        return;
+    for (uint32_t index = 0; index < CUMP_LOAD(cump_ledger->segments_used); index++) {
+        const struct cump_segment *segment = &cump_ledger->segments[index];
+        struct cump_mapping idle = {0};
+        if (!CUMP_LOAD(mappings[index].segment) || cump_graph_lock(wait) < 0)
+            continue;
+        pthread_mutex_lock(&mappings_lock);
+        if (segment->first_block && cump_segment_is_idle(index) && segment->size_class != CUMP_CLASS_SMALL &&
+            !cump_record_is_live(segment->kept_for)) {
+            idle = mappings[index];
+            CUMP_STORE(mappings[index].segment, 0);
+        }
+        pthread_mutex_unlock(&mappings_lock);
+        cump_graph_unlock();
+        unmap(&idle);
+    }
 }
 
 /* CUMP_GONE if the caller has no hold in it, and it was retired meanwhile. */
@@ -110,6 +136,7 @@ int cump_mapping_open(cump_id segment, struct cump_wait *wait)
 {
     if (cump_mapping_find(segment))
         return CUMP_OK;
+    unmap_idle_if_limited(wait);
     int status = cump_graph_lock(wait);
     if (status < 0)
         return status;
@@ -139,6 +166,7 @@ int cump_mapping_create(struct cump_memory *memory, uint64_t size, enum cump_siz
                         cump_id *segment, struct cump_wait *wait)
 {
     struct cump_mapping mapping = {.memory = memory, .size = size};
+    unmap_idle_if_limited(wait);
     int fd = memory->ops->create(memory, &mapping.size);
     if (fd < 0)
         return fd;

@@ -16,6 +16,7 @@ struct cump_mapping {
     uint64_t size;
     struct cump_memory *memory;
     struct cump_memory *pinned_by; /* the GPU that page-locked this host mapping */
+    uint64_t peers;                /* the ordinals of the other GPUs that can reach a GPU's mapping */
 };
 
 struct cump_memory_ops {
@@ -80,6 +81,9 @@ int cump_mapping_create(struct cump_memory *memory, uint64_t size, enum cump_siz
 /* Unmaps the segments that have been retired. */
 void cump_mappings_sweep(void);
 void cump_mappings_resume_child(void);
+
+/* CUMP_NO_MEMORY unless the host can give that much more. */
+int cump_host_check_room(uint64_t bytes);
 
 /* Copies with several threads where that pays. */
 struct cump_extent {

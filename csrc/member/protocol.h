@@ -17,7 +17,7 @@ enum cump_request {
     CUMP_BIND_STAND_IN, /* member id, the child's pid (0 if it never started), is a worker -> nothing */
     CUMP_ADD_SEGMENT,   /* size, arena, size_class, and its descriptor -> segment id */
     CUMP_GET_SEGMENT,   /* segment id -> its descriptor */
-    CUMP_TRIM,          /* nothing -> the epoch at which every idle segment is retired */
+    CUMP_TRIM,          /* whether reserves go too -> the epoch at which every idle segment is retired */
     CUMP_NUDGE,         /* the sender's pid; no reply: look at the segments now */
 };
 

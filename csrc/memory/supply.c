@@ -46,7 +46,7 @@ static bool has_everyone_swept(uint32_t epoch)
     return true;
 }
 
-int cump_supply_trim(struct cump_wait *wait)
+int cump_supply_trim(bool is_in_need, struct cump_wait *wait)
 {
     struct cump_packet packet;
     int status = cump_release_flush(wait);
@@ -55,7 +55,7 @@ int cump_supply_trim(struct cump_wait *wait)
     cump_devices.tidy(true);
     int64_t give_up = cump_now() + TRIM_PATIENCE;
     do {
-        packet = (struct cump_packet){.code = CUMP_TRIM};
+        packet = (struct cump_packet){.code = CUMP_TRIM, .values = {is_in_need}};
         status = cump_release_flush(wait);
         if (status == CUMP_OK)
             status = cump_member_ask(&packet, -1, NULL, wait);
@@ -77,7 +77,7 @@ int cump_supply_make_room(struct cump_wait *wait)
         cump_release_collect(CUMP_THOROUGH);
         cump_sleep(2 * CUMP_MS); /* also time for the janitors to drop what is merely due */
     } while (fencing_bytes() > 0 && cump_now() < give_up);
-    return cump_supply_trim(wait);
+    return cump_supply_trim(true, wait);
 }
 
 struct demand {
@@ -96,7 +96,12 @@ static int pursue(struct demand *demand, struct cump_wait *wait)
     uint32_t seen = CUMP_LOAD(freed->changes);
     uint64_t growth =
         demand->has_made_room ? demand->size : cump_arena_growth(CUMP_LOAD(memory->arena), demand->size);
+    uint64_t headroom = cump_arena_outgrow(CUMP_LOAD(memory->arena), demand->size);
+    if (!demand->has_made_room)
+        growth = CUMP_MAX(growth, demand->size + headroom);
     cump_graph_unlock();
+    if (headroom)
+        cump_member_nudge_keeper();
     wait->has_waited = true;
 
     if (should_await_fences(memory, demand->size)) {
@@ -132,6 +137,9 @@ int cump_supply_block(struct cump_memory *memory, uint64_t bytes, cump_ref owner
         bool is_installing = demand.segment && cump_segment_id((uint32_t)demand.segment) == demand.segment;
         status = is_installing ? cump_segment_install(demand.segment, demand.size, &block)
                                : cump_block_allocate(CUMP_LOAD(memory->arena), demand.size, &block);
+        /* The kernel would not refuse its pages later: it would kill a process. */
+        if (status == CUMP_OK && block && CUMP_BLOCK_AT(block)->age == CUMP_HOLLOW && demand.size >= MIB)
+            status = cump_host_check_room(demand.size);
         if (status == CUMP_OK && block)
             status = cump_hold_take(owner, block, 0, hold);
         if (status < 0)

@@ -17,8 +17,8 @@ int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_le
 int cump_supply_foreign(int fd, uint64_t size, enum cump_size_class size_class, struct cump_lease **lease,
                         struct cump_wait *wait);
 
-/* Returns every idle segment of the domain to the system. */
-int cump_supply_trim(struct cump_wait *wait);
+/* Returns every idle segment of the domain to the system. Only need takes those that queues reserve. */
+int cump_supply_trim(bool is_in_need, struct cump_wait *wait);
 
 /* What is tried before a request is refused: let readers' fences pass, then give back idle segments. */
 int cump_supply_make_room(struct cump_wait *wait);

@@ -39,23 +39,24 @@ static PyObject *handle_or_raise(PyObject *module, int status, struct cump_lease
     return status < 0 ? cump_raise(state, status, NULL) : cump_py_handle_new(state, lease);
 }
 
-/* new_queue(maxsize, max_bytes, flags, name_digest or b"", label, summary) */
+/* new_queue(maxsize, max_bytes, reserve, flags, name_digest or b"", label, summary) */
 static PyObject *new_queue(PyObject *module, PyObject *args)
 {
     struct cump_call call = CUMP_CALL_FOREVER;
     struct cump_queue_options options = {0};
     struct cump_lease *lease = NULL;
-    unsigned long long limits[2];
+    unsigned long long limits[3];
     const char *digest = NULL;
     const char *label = NULL;
     const char *summary = NULL;
     Py_ssize_t digest_bytes = 0;
     int status;
-    if (!PyArg_ParseTuple(args, "KKIy#ys", &limits[0], &limits[1], &options.flags, &digest, &digest_bytes,
-                          &label, &summary))
+    if (!PyArg_ParseTuple(args, "KKKIy#ys", &limits[0], &limits[1], &limits[2], &options.flags, &digest,
+                          &digest_bytes, &label, &summary))
         return NULL;
     options.maxsize = limits[0];
     options.max_bytes = limits[1];
+    options.reserve = limits[2];
     options.flags |= digest_bytes > 0 ? CUMP_QUEUE_NAMED : 0;
     memcpy(options.name_digest, digest, CUMP_MIN((size_t)digest_bytes, sizeof options.name_digest));
     (void)snprintf(options.label, sizeof options.label, "%s", label);
@@ -211,7 +212,7 @@ static PyObject *trim(PyObject *module, PyObject *unused)
     (void)unused;
     struct cump_call call = CUMP_CALL_FOREVER;
     int status;
-    CUMP_RUN(&call, status, cump_supply_trim(&call.wait));
+    CUMP_RUN(&call, status, cump_supply_trim(false, &call.wait));
     return cump_none_or_raise(PyModule_GetState(module), status);
 }
 

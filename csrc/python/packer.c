@@ -78,8 +78,8 @@ static int add_copy(struct cump_packer *packer, const struct source *source, uin
     return 0;
 }
 
-/* Where a tensor waits for its reader. One that changes GPU waits on the host, so that neither side needs
- * a context on the other's. */
+/* Where a tensor waits for its reader. One that changes GPU goes straight there if it can, and otherwise
+ * waits on the host. Either way, neither side needs a context on the other's. */
 static struct cump_memory *choose_transit(struct cump_packer *packer, const struct source *source,
                                           struct cump_memory *home)
 {
@@ -92,7 +92,9 @@ static struct cump_memory *choose_transit(struct cump_packer *packer, const stru
             return NULL;
         Py_DECREF(result);
     }
-    return is_direct && !changes_gpu && !packer->is_staging ? home : &cump_host_memory;
+    if (!is_direct || packer->is_staging || home == &cump_host_memory)
+        return &cump_host_memory;
+    return !changes_gpu || cump_gpu_can_write_to(source->memory, home) ? home : &cump_host_memory;
 }
 
 /* Tied weights are distinct objects over the same bytes. Returns 1 if `part` has joined an earlier one. */

@@ -122,8 +122,9 @@ class Broadcast(Writer):
         device: Any = None,
         share: bool | None = False,
         name: str | None = None,
+        reserve: int = 0,
     ) -> None:
-        self._open(_core.BROADCAST, maxsize, max_bytes, overflow, device, share, name)
+        self._open(_core.BROADCAST, maxsize, max_bytes, overflow, device, share, name, reserve)
 
     def subscribe(self, copy: bool = False) -> Subscription:
         """Receive what is put from now on; with overflow="drop_oldest", from the newest message on.

@@ -117,10 +117,13 @@ class Writer(Endpoint):
         device: Any,
         share: bool | None,
         name: str | None,
+        reserve: int,
     ) -> None:
         maxsize = max(_count(maxsize, "maxsize"), 0)
         if max_bytes is not None and (max_bytes := _count(max_bytes, "max_bytes")) <= 0:
             raise ValueError(f"max_bytes must be positive or None, not {max_bytes}")
+        if (reserve := _count(reserve, "reserve")) < 0:
+            raise ValueError(f"reserve must be a number of bytes, 0 or more, not {reserve}")
         if not isinstance(overflow, str) or overflow not in _OVERFLOW:
             raise ValueError(f"overflow must be 'block' or 'drop_oldest', not {overflow!r}")
         if share is not None and not isinstance(share, bool):
@@ -131,10 +134,13 @@ class Writer(Endpoint):
 
         kind = "Broadcast" if flags & _core.BROADCAST else "Queue"
         where = self._place and devices.name(self._place.ordinal)
-        summary = f"{kind}({maxsize=}, {max_bytes=}, {overflow=}, device={where!r}, {share=})"
+        more = f", {reserve=}" if reserve else ""
+        summary = f"{kind}({maxsize=}, {max_bytes=}, {overflow=}, device={where!r}, {share=}{more})"
         label = (name or "").replace("\0", "?").encode(errors="replace")
         domain.ensure()
-        handle = _core.new_queue(maxsize, max_bytes or 0, flags | _OVERFLOW[overflow], digest, label, summary)
+        handle = _core.new_queue(
+            maxsize, max_bytes or 0, reserve, flags | _OVERFLOW[overflow], digest, label, summary
+        )
         if handle.summary != summary:
             raise ValueError(
                 f"the name {name!r} is taken by {handle.summary}, which conflicts with {summary}; "

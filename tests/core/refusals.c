@@ -68,7 +68,7 @@ static int make_segment(struct cump_lease **lease)
 {
     int fd = memfd_create("segment", MFD_CLOEXEC);
     MUST(ftruncate(fd, 4 * KIB));
-    MUST(cump_supply_trim(PATIENTLY));
+    MUST(cump_supply_trim(true, PATIENTLY));
     int status = cump_supply_foreign(fd, 4 * KIB, CUMP_CLASS_FOREIGN, lease, PATIENTLY);
     close(fd);
     return status;
@@ -162,7 +162,7 @@ static void reach_limit(const struct limit *limit)
         cump_lease_release(leases[--count]);
     free((void *)leases);
     cump_lease_release(subject);
-    MUST(cump_supply_trim(PATIENTLY)); /* an idle segment counts until it is retired */
+    MUST(cump_supply_trim(true, PATIENTLY)); /* an idle segment counts until it is retired */
 }
 
 static void reach_limit_of_messages(void)

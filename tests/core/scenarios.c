@@ -134,7 +134,7 @@ static int act_forward(void)
 
 static void trim(void)
 {
-    MUST(cump_supply_trim(PATIENTLY));
+    MUST(cump_supply_trim(true, PATIENTLY));
 }
 
 static int act_grow(void)

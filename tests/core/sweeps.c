@@ -173,7 +173,7 @@ void test_stopped_keeper(char **arguments)
     stop_keeper();
     check_round_trip();
     CHECK(put(queue, large, &(struct cump_wait){0}) == CUMP_TIMED_OUT && was_explained_by("stopped"));
-    CHECK(cump_supply_trim(&(struct cump_wait){0}) == CUMP_TIMED_OUT);
+    CHECK(cump_supply_trim(true, &(struct cump_wait){0}) == CUMP_TIMED_OUT);
     resume_keeper();
     /* The replies that come too late must not be taken for those to these requests. */
     MUST(put(queue, large, AT_ONCE));

@@ -76,7 +76,7 @@ static void *meddle(void *unused)
         cump_lease_release(handle);
         MUST(cump_handle_subscribe(news, &handle, PATIENTLY));
         cump_lease_release(handle);
-        MUST(cump_supply_trim(PATIENTLY));
+        MUST(cump_supply_trim(true, PATIENTLY));
         cump_sleep(CUMP_MS);
     }
     return unused;

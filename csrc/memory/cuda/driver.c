@@ -231,7 +231,7 @@ bool cump_gpu_has_context(struct cump_gpu *gpu)
     if (CUMP_LOAD(gpu->context))
         return true;
     cump_cu.cuDevicePrimaryCtxGetState(gpu->device, &flags, &is_active);
-    return is_active && !CUMP_LOAD(gpu->visitors);
+    return is_active && !CUMP_LOAD(gpu->visited);
 }
 
 bool cump_gpu_is_in_other_context(struct cump_gpu *gpu)
@@ -361,6 +361,12 @@ bool cump_gpu_is_broken(struct cump_memory *memory)
     return true;
 }
 
+static bool tidy(bool at_once)
+{
+    bool has_visits = cump_gpu_has_driver() && cump_visits_tidy(at_once);
+    return cump_allocations_tidy(at_once) || has_visits;
+}
+
 static void resume_child(void)
 {
     pthread_mutex_init(&driver.lock, NULL);
@@ -372,6 +378,5 @@ static void resume_child(void)
 void cump_gpu_install(cump_stream_source *current_streams)
 {
     cump_find_current_streams = current_streams;
-    cump_devices = (struct cump_devices){
-        .find = find_by_uuid, .tidy = cump_allocations_tidy, .resume_child = resume_child};
+    cump_devices = (struct cump_devices){.find = find_by_uuid, .tidy = tidy, .resume_child = resume_child};
 }

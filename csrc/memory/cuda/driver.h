@@ -50,6 +50,7 @@
     X(cuMemcpyDtoDAsync)                 \
     X(cuMemcpyDtoHAsync)                 \
     X(cuMemcpyHtoDAsync)                 \
+    X(cuMemcpyPeerAsync)                 \
     X(cuMemGetAddressRange)              \
     X(cuIpcGetMemHandle)                 \
     X(cuIpcOpenMemHandle)                \
@@ -80,7 +81,7 @@ struct cump_gpu {
     struct cump_memory memory;
     CUdevice device;
     bool is_direct, is_rdma_capable;
-    uint32_t visitors; /* atomic: copies for which cump has made a context that it will not keep */
+    uint64_t refused_by; /* atomic: the ordinals of the peers whose segments it turned out not to reach */
 
     pthread_mutex_t lock; /* for what follows, each made on first use */
     CUcontext context;    /* atomic: the primary one, kept for good */
@@ -90,6 +91,9 @@ struct cump_gpu {
     bool can_write_words;
     CUfunction gather;
     bool has_tried_gather;
+    CUcontext visited; /* atomic: the primary context, while cump has it only to copy from this GPU */
+    uint32_t visitors;
+    int64_t last_visit;
 
     pthread_mutex_t events_lock;
     CUevent spare_events[CUMP_SPARE_EVENTS];
@@ -163,6 +167,14 @@ bool cump_fence_has_passed(struct cump_lease *lease);
 /* gather.c: queues copies within one GPU, in as few launches as it can. */
 int cump_gather(struct cump_gpu *gpu, const struct cump_scope *scope, CUstream stream,
                 const struct cump_extent *extents, size_t count);
+
+/* peer.c: copies from another GPU, and waits. `mapping` is the source's, or NULL. */
+int cump_copy_across(struct cump_gpu *to, struct cump_gpu *from, const struct cump_mapping *mapping,
+                     const struct cump_extent *extents, size_t count);
+bool cump_visits_tidy(bool at_once);
+
+/* transfer.c: waits for a stream, even after a failure. Needs a scope. */
+int cump_await_copies(CUstream stream, int status);
 
 /* lend.c */
 bool cump_allocations_tidy(bool at_once);

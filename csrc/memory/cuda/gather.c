@@ -5,6 +5,8 @@
 #define THREADS 256U
 #define TABLE_ENTRIES 168U /* parameters may take 4 KiB */
 #define FEWEST_WORTH_A_KERNEL 3U
+#define MOST_WITHOUT_A_KERNEL 512U /* more would fill the driver's queue, and wait for the GPU too */
+#define IDLE_PATIENCE (100 * CUMP_US)
 #define LARGEST_ALIGNED (16U << 20) /* above these, a copy of its own is no slower */
 #define LARGEST_UNALIGNED 65536U
 
@@ -88,13 +90,31 @@ static const char gather_ptx[] =
     "    bra NARROW;\n"
     "}\n";
 
-/* NULL where the driver cannot compile PTX. */
-static CUfunction find_kernel(struct cump_gpu *gpu)
+static bool is_idle(struct cump_gpu *gpu, CUstream stream)
 {
+    CUevent event = cump_gpu_take_event(gpu);
+    if (!event)
+        return false;
+    bool is_set = (cump_cu.record_context_event && cump_record_on_context(gpu, event)) ||
+                  cump_record_on_stream(stream, event);
+    CUresult result = CUDA_ERROR_NOT_READY;
+    for (int64_t give_up = cump_now() + IDLE_PATIENCE;
+         is_set && result == CUDA_ERROR_NOT_READY && cump_now() < give_up;)
+        result = cump_cu.cuEventQuery(event);
+    cump_gpu_return_event(gpu, event);
+    return result == CUDA_SUCCESS;
+}
+
+/* NULL where the driver cannot compile PTX. Loading waits for the GPU's work, so it is put off while there is
+ * any. */
+static CUfunction find_kernel(struct cump_gpu *gpu, CUstream stream, size_t count)
+{
+    if (!CUMP_LOAD(gpu->has_tried_gather) && count <= MOST_WITHOUT_A_KERNEL && !is_idle(gpu, stream))
+        return NULL;
     pthread_mutex_lock(&gpu->lock);
     if (!gpu->has_tried_gather) {
         CUmodule module = NULL;
-        gpu->has_tried_gather = true;
+        CUMP_STORE(gpu->has_tried_gather, true);
         if (cump_cu.cuModuleLoadData(&module, gather_ptx) != CUDA_SUCCESS ||
             cump_cu.cuModuleGetFunction(&gpu->gather, module, "cump_gather") != CUDA_SUCCESS)
             gpu->gather = NULL;
@@ -122,8 +142,9 @@ int cump_gather(struct cump_gpu *gpu, const struct cump_scope *scope, CUstream s
                 const struct cump_extent *extents, size_t count)
 {
     /* The kernel is loaded in the primary context. */
-    CUfunction kernel =
-        count >= FEWEST_WORTH_A_KERNEL && !scope->is_in_other_context ? find_kernel(gpu) : NULL;
+    CUfunction kernel = count >= FEWEST_WORTH_A_KERNEL && !scope->is_in_other_context
+                            ? find_kernel(gpu, stream, count)
+                            : NULL;
     struct table table;
     table.count = table.chunks = 0;
     int status = CUMP_OK;

@@ -22,6 +22,26 @@ static int check_export(struct cump_memory *memory, CUresult result, const char 
     return CUMP_UNSUPPORTED;
 }
 
+bool cump_gpu_can_write_to(struct cump_memory *source, struct cump_memory *target)
+{
+    struct cump_gpu *gpu = cump_gpu_of(source);
+    int can_reach = 0;
+    return !(CUMP_LOAD(gpu->refused_by) >> target->ordinal & 1) &&
+           cump_cu.cuDeviceCanAccessPeer(&can_reach, gpu->device, cump_gpu_of(target)->device) ==
+               CUDA_SUCCESS &&
+           can_reach && cump_gpu_open(source) == CUMP_OK;
+}
+
+/* Any context will do, so a sender on another GPU opens none on this one. */
+static struct cump_gpu *find_maker(struct cump_gpu *owner)
+{
+    for (struct cump_gpu *gpu = cump_gpu_after(NULL); gpu && !CUMP_LOAD(owner->context);
+         gpu = cump_gpu_after(gpu))
+        if (CUMP_LOAD(gpu->context))
+            return gpu;
+    return owner;
+}
+
 static int create(struct cump_memory *memory, uint64_t *size)
 {
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -33,7 +53,7 @@ static int create(struct cump_memory *memory, uint64_t *size)
     struct cump_scope scope;
     size_t unit = 1;
     int fd = -1;
-    int status = cump_scope_enter(&scope, cump_gpu_of(memory));
+    int status = cump_scope_enter(&scope, find_maker(cump_gpu_of(memory)));
     if (status < 0)
         return status;
     status = CUMP_CU(cuMemGetAllocationGranularity, &unit, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
@@ -55,16 +75,18 @@ static int create(struct cump_memory *memory, uint64_t *size)
 
 /* A framework enables peer access for what cudaMalloc gives, and then copies straight from any pointer. This
  * memory needs each peer named. One that refuses, as a ninth peer may, could not have been enabled either. */
-static void admit_peers(struct cump_gpu *owner, CUdeviceptr base, size_t size)
+static uint64_t admit_peers(struct cump_gpu *owner, CUdeviceptr base, size_t size)
 {
+    uint64_t admitted = 0;
     for (struct cump_gpu *peer = cump_gpu_after(NULL); peer; peer = cump_gpu_after(peer)) {
         CUmemAccessDesc access = {location_of(&peer->memory), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
         int can_reach = 0;
         if (peer != owner &&
             cump_cu.cuDeviceCanAccessPeer(&can_reach, peer->device, owner->device) == CUDA_SUCCESS &&
-            can_reach)
-            cump_cu.cuMemSetAccess(base, size, &access, 1);
+            can_reach && cump_cu.cuMemSetAccess(base, size, &access, 1) == CUDA_SUCCESS)
+            admitted |= 1ULL << peer->memory.ordinal;
     }
+    return admitted;
 }
 
 static int map(struct cump_mapping *mapping, int fd, bool is_new)
@@ -90,7 +112,7 @@ static int map(struct cump_mapping *mapping, int fd, bool is_new)
     status = CUMP_CU(cuMemSetAccess, base, mapping->size, &access, 1);
     mapping->base = cump_address_of(base);
     if (status == CUMP_OK) {
-        admit_peers(cump_gpu_of(mapping->memory), base, mapping->size);
+        mapping->peers = admit_peers(cump_gpu_of(mapping->memory), base, mapping->size);
         goto release; /* the mapping keeps the allocation */
     }
     cump_cu.cuMemUnmap(base, mapping->size);
@@ -124,13 +146,28 @@ bool cump_gpu_register(struct cump_gpu *gpu, void *start, size_t bytes, unsigned
     return result == CUDA_SUCCESS || result == CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
 }
 
+/* Says that no page of a segment may be given back any more. */
+static bool forbid_hollowing(const struct cump_mapping *host_mapping)
+{
+    uint32_t *paging = &cump_ledger->segments[(uint32_t)host_mapping->segment].paging;
+    for (int64_t give_up = cump_now() + CUMP_SECOND; cump_now() < give_up; cump_sleep(CUMP_MS)) {
+        uint32_t seen = CUMP_PAGEABLE;
+        if (__atomic_compare_exchange_n(paging, &seen, CUMP_PAGE_LOCKED, false, __ATOMIC_SEQ_CST,
+                                        __ATOMIC_SEQ_CST) ||
+            seen == CUMP_PAGE_LOCKED)
+            return true;
+    }
+    return false;
+}
+
 void cump_gpu_pin(struct cump_gpu *gpu, struct cump_mapping *host_mapping)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     if (!host_mapping || CUMP_LOAD(host_mapping->pinned_by))
         return;
     pthread_mutex_lock(&lock);
-    if (!host_mapping->pinned_by && cump_gpu_register(gpu, host_mapping->base, host_mapping->size, 0))
+    if (!host_mapping->pinned_by && forbid_hollowing(host_mapping) &&
+        cump_gpu_register(gpu, host_mapping->base, host_mapping->size, 0))
         CUMP_STORE(host_mapping->pinned_by, &gpu->memory);
     pthread_mutex_unlock(&lock);
 }

@@ -63,7 +63,7 @@ static int queue_copies(enum direction direction, CUstream stream, const struct 
 }
 
 /* Waits even after a failure, because what was queued before it still writes to the caller's memory. */
-static int await_copies(CUstream stream, int status)
+int cump_await_copies(CUstream stream, int status)
 {
     int drained = CUMP_DEVICE;
     for (int attempt = 0; attempt < 3 && drained < 0; attempt++)
@@ -79,7 +79,7 @@ static int copy_and_wait(struct cump_gpu *gpu, enum direction direction, struct 
     if (status < 0)
         return status;
     cump_gpu_pin(gpu, host_mapping);
-    status = await_copies(gpu->stream, queue_copies(direction, gpu->stream, extents, count));
+    status = cump_await_copies(gpu->stream, queue_copies(direction, gpu->stream, extents, count));
     cump_scope_leave(&scope);
     return status;
 }
@@ -110,7 +110,7 @@ static int close_stream(struct cump_gpu *gpu, CUstream stream, const struct cump
     CUdeviceptr word = words + signal->words[i] * sizeof(uint64_t);
     if (words && cump_cu.cuStreamWriteValue64(stream, word, signal->serial, 0) == CUDA_SUCCESS)
         return CUMP_OK;
-    int status = await_copies(stream, CUMP_OK);
+    int status = cump_await_copies(stream, CUMP_OK);
     cump_signal_land(signal, i); /* a stream that cannot be waited for runs nothing more */
     return status;
 }
@@ -122,7 +122,7 @@ struct job {
     struct cump_extent *extents; /* scratch, as long as `copies` */
 };
 
-/* The copies within the GPU go together, whichever block each is for. */
+/* The copies to GPU memory go together, whichever block each is for. */
 static int feed_stream(const struct job *job, struct cump_gpu *gpu, const struct cump_scope *scope,
                        CUstream stream)
 {
@@ -133,7 +133,11 @@ static int feed_stream(const struct job *job, struct cump_gpu *gpu, const struct
         struct cump_copy like = {.source = &gpu->memory, .stream = stream, .payload = i};
         struct cump_extent *extents = job->extents + gathered;
         size_t count = select_extents(job->destination, job->copies, job->count, &like, extents);
-        if (payload->memory != &cump_host_memory) {
+        if (count > 0 && payload->memory != &cump_host_memory && payload->memory != &gpu->memory &&
+            !(payload->mapping->peers >> gpu->memory.ordinal & 1)) {
+            __atomic_fetch_or(&gpu->refused_by, 1ULL << payload->memory->ordinal, __ATOMIC_SEQ_CST);
+            status = CUMP_FAIL(CUMP_UNSUPPORTED, "one GPU was refused access to another's memory");
+        } else if (payload->memory != &cump_host_memory) {
             gathered += count;
         } else if (count > 0) {
             cump_gpu_pin(gpu, payload->mapping);
@@ -207,49 +211,6 @@ int cump_transfer(const struct cump_destination *destination, const struct cump_
     return status;
 }
 
-/* Reads from a GPU without leaving a context on it, if this process had none there. */
-static int download_as_visitor(struct cump_gpu *gpu, const struct cump_extent *extents, size_t count)
-{
-    if (cump_gpu_has_context(gpu))
-        return copy_and_wait(gpu, DOWNLOAD, NULL, extents, count);
-    CUcontext context = NULL;
-    struct cump_scope scope;
-    CUMP_ADD(gpu->visitors, 1);
-    int status = CUMP_CU(cuDevicePrimaryCtxRetain, &context, gpu->device);
-    if (status == CUMP_OK) {
-        status = cump_scope_enter_context(&scope, context);
-        if (status == CUMP_OK) {
-            status = await_copies(NULL, queue_copies(DOWNLOAD, NULL, extents, count));
-            cump_scope_leave(&scope);
-        }
-        cump_cu.cuDevicePrimaryCtxRelease(gpu->device);
-    }
-    CUMP_ADD(gpu->visitors, -1);
-    return status;
-}
-
-/* Through the host, which works whether or not the two GPUs can reach each other. */
-static int copy_across(struct cump_gpu *to, struct cump_gpu *from, const struct cump_extent *extents,
-                       size_t count)
-{
-    size_t total = 0;
-    for (size_t i = 0; i < count; i++)
-        total += extents[i].bytes;
-    struct cump_extent *legs = malloc(count * sizeof *legs + total + 1);
-    if (!legs)
-        return cump_status_of_errno("malloc");
-    char *stage = (char *)(legs + count);
-    for (size_t i = 0; i < count; stage += extents[i++].bytes)
-        legs[i] = (struct cump_extent){stage, extents[i].from, extents[i].bytes};
-    int status = download_as_visitor(from, legs, count);
-    for (size_t i = 0; i < count; i++)
-        legs[i] = (struct cump_extent){extents[i].to, legs[i].to, extents[i].bytes};
-    if (status == CUMP_OK)
-        status = copy_and_wait(to, UPLOAD, NULL, legs, count);
-    free(legs);
-    return status;
-}
-
 static int copy_in_place(struct cump_memory *memory, const struct cump_extent *extents, size_t count)
 {
     if (memory == &cump_host_memory) {
@@ -261,7 +222,7 @@ static int copy_in_place(struct cump_memory *memory, const struct cump_extent *e
     int status = cump_scope_enter(&scope, gpu);
     if (status < 0)
         return status;
-    status = await_copies(gpu->stream, cump_gather(gpu, &scope, gpu->stream, extents, count));
+    status = cump_await_copies(gpu->stream, cump_gather(gpu, &scope, gpu->stream, extents, count));
     cump_scope_leave(&scope);
     return status;
 }
@@ -275,7 +236,8 @@ int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const 
         return copy_and_wait(cump_gpu_of(to->memory), UPLOAD, from->mapping, extents, count);
     if (to->memory == &cump_host_memory)
         return copy_and_wait(cump_gpu_of(from->memory), DOWNLOAD, to->mapping, extents, count);
-    return copy_across(cump_gpu_of(to->memory), cump_gpu_of(from->memory), extents, count);
+    return cump_copy_across(cump_gpu_of(to->memory), cump_gpu_of(from->memory), from->mapping, extents,
+                            count);
 }
 
 int cump_transfer_on_stream(struct cump_memory *memory, void *stream, const struct cump_extent *extents,

@@ -98,16 +98,23 @@ static uint64_t available_bytes(void)
     return least;
 }
 
+int cump_host_check_room(uint64_t bytes)
+{
+    /* Past this the kernel would not refuse: it would kill a process. */
+    uint64_t available = available_bytes();
+    if (bytes > available)
+        return CUMP_FAIL(CUMP_NO_MEMORY, "the host has only %.1f MiB available",
+                         (double)available / KIB / KIB);
+    return CUMP_OK;
+}
+
 static int create(struct cump_memory *memory, uint64_t *size)
 {
     (void)memory;
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     *size = (*size + page - 1) / page * page;
-    /* Past this the kernel would not refuse: it would kill a process. */
-    uint64_t available = available_bytes();
-    if (*size > available)
-        return CUMP_FAIL(CUMP_NO_MEMORY, "the host has only %.1f MiB available",
-                         (double)available / KIB / KIB);
+    if (cump_host_check_room(*size) < 0)
+        return CUMP_NO_MEMORY;
 
     int fd = memfd_create("cump-segment", MFD_CLOEXEC);
     if (fd < 0)
