@@ -10,6 +10,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "ledger/datagram.h"
 #include "member/process.h"
 
 #define TICK (250 * CUMP_MS)
@@ -153,6 +154,7 @@ int main(int argc, char **argv)
     int spare = open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (ledger_fd < 0 || fcntl(CUMP_KEEPER_LISTEN_FD, F_SETFL, O_NONBLOCK) < 0)
         return 1;
+    cump_datagram_prepare();
 
     /* The member that started this keeper has connected already, so the first round has a client. */
     int64_t next_scan = cump_now() + TICK;
