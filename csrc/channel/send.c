@@ -124,6 +124,7 @@ static int locate(struct cump_payload *payload, struct cump_wait *wait)
     if (status < 0)
         return status;
     payload->mapping = cump_mapping_find(segment);
+    cump_mapping_populate(payload->mapping);
     payload->base = payload->mapping->base + block->offset;
     return CUMP_OK;
 }

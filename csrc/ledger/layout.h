@@ -422,6 +422,7 @@ enum {
     CUMP_TASK_FUTURE = 1, /* counted in its pool's `unfinished_futures` */
     CUMP_TASK_CALLED_OFF = 2,
     CUMP_TASK_OVERRUN = 4,
+    CUMP_TASK_PRIVATE = 8, /* its caller's forked children have no use for its reply */
 };
 
 /* While it is unfinished it holds the queues that it was given, whose readers are told if it dies. */

@@ -281,7 +281,7 @@ int cump_lease_add_stream(struct cump_lease *lease, int ordinal, void *stream)
 static bool is_inherited(const struct cump_lease *lease)
 {
     bool is_on_device = lease->memory && lease->memory != &cump_host_memory;
-    return lease->hold && !lease->is_void && !is_on_device &&
+    return lease->hold && !lease->is_void && !lease->is_private && !is_on_device &&
            !cump_rules[cump_ref_kind((cump_ref)lease->object)]->is_private;
 }
 

@@ -20,6 +20,7 @@ struct cump_lease {
     struct cump_release release; /* once its last user has gone */
     uint32_t users;              /* atomic */
     bool is_void;                /* inherited by a fork, with nothing behind it */
+    bool is_private;             /* no forked child inherits it */
     cump_ref hold;
     cump_ref child_hold; /* during a fork */
     cump_id object;

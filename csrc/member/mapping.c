@@ -1,10 +1,13 @@
 #include "mapping.h"
 
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include "ledger/allocator.h"
+
+#define POPULATE_READ 22 /* madvise's, from Linux 5.14 on. A shared file's pages come writable */
 
 struct cump_devices cump_devices;
 
@@ -101,6 +104,7 @@ static void enter(struct cump_mapping fresh)
         slot->memory = fresh.memory;
         slot->pinned_by = NULL;
         slot->peers = fresh.peers;
+        slot->is_populated = fresh.is_populated;
         CUMP_STORE(slot->segment, fresh.segment);
     }
     pthread_mutex_unlock(&mappings_lock);
@@ -162,10 +166,18 @@ int cump_mapping_open(cump_id segment, struct cump_wait *wait)
     return status;
 }
 
+void cump_mapping_populate(struct cump_mapping *mapping)
+{
+    if (!CUMP_LOAD(mapping->is_populated) && !CUMP_EXCHANGE(mapping->is_populated, true) &&
+        mapping->memory == &cump_host_memory &&
+        cump_ledger->segments[(uint32_t)mapping->segment].size_class == CUMP_CLASS_HUGE)
+        madvise(mapping->base, mapping->size, POPULATE_READ);
+}
+
 int cump_mapping_create(struct cump_memory *memory, uint64_t size, enum cump_size_class size_class,
                         cump_id *segment, struct cump_wait *wait)
 {
-    struct cump_mapping mapping = {.memory = memory, .size = size};
+    struct cump_mapping mapping = {.memory = memory, .size = size, .is_populated = true};
     unmap_idle_if_limited(wait);
     int fd = memory->ops->create(memory, &mapping.size);
     if (fd < 0)
@@ -217,5 +229,7 @@ void cump_mappings_resume_child(void)
             mappings[index].segment = 0;
         if (mappings[index].pinned_by)
             mappings[index].pinned_by = NULL;
+        if (mappings[index].is_populated) /* a fork copies no page table of a shared mapping */
+            mappings[index].is_populated = false;
     }
 }

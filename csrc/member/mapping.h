@@ -16,6 +16,7 @@ struct cump_mapping {
     uint64_t size;
     struct cump_memory *memory;
     struct cump_memory *pinned_by; /* the GPU that page-locked this host mapping */
+    bool is_populated;             /* atomic: see cump_mapping_populate */
     uint64_t peers;                /* the ordinals of the other GPUs that can reach a GPU's mapping */
 };
 
@@ -73,6 +74,10 @@ int cump_memory_enrol(struct cump_memory *memory);
 /* NULL unless the segment is mapped here. A hold on one of its blocks keeps the answer valid. */
 struct cump_mapping *cump_mapping_find(cump_id segment);
 int cump_mapping_open(cump_id segment, struct cump_wait *wait);
+
+/* For a mapping that is about to be written. One call enters all the pages of a huge host segment far sooner
+ * than a fault for each would. */
+void cump_mapping_populate(struct cump_mapping *mapping);
 
 /* Makes and maps a segment, and gives it to the keeper. The caller installs it. */
 int cump_mapping_create(struct cump_memory *memory, uint64_t size, enum cump_size_class size_class,

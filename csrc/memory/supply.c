@@ -176,7 +176,10 @@ int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_le
     }
     cump_lease_bind(*lease, hold);
     cump_graph_unlock();
-    return cump_lease_activate(lease, wait);
+    status = cump_lease_activate(lease, wait);
+    if (status == CUMP_OK)
+        cump_mapping_populate((*lease)->mapping);
+    return status;
 }
 
 int cump_supply_foreign(int fd, uint64_t size, enum cump_size_class size_class, struct cump_lease **lease,

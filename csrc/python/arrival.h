@@ -21,6 +21,7 @@ struct cump_arrival {
     struct cump_memory *target; /* NULL: each tensor goes where its sender meant it to */
     bool wants_copy;            /* tensors are to be the reader's own */
     PyObject *into;             /* or, if set, to be copied into these */
+    PyObject *mover;            /* or each that may change device is to be passed through this */
     const struct cump_head *head;
     struct cump_placed *parts;
     uint32_t placed_count;

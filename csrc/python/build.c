@@ -25,7 +25,9 @@ static PyObject *build_tensor(struct cump_state *state, const struct cump_arriva
         return NULL;
     PyObject *tensor =
         cump_tensor_make(state, placed->lease, placed->start, part, !(part->flags & CUMP_PART_REFERENCE));
-    if (tensor && arrival->wants_copy && !is_twin)
+    if (tensor && arrival->mover && part->flags & CUMP_PART_MOVABLE)
+        Py_SETREF(tensor, PyObject_CallOneArg(arrival->mover, tensor));
+    else if (tensor && arrival->wants_copy && !is_twin)
         Py_SETREF(tensor, PyObject_CallOneArg(state->own_copy, tensor));
     else if (tensor && part->flags & CUMP_PART_ONE_STORAGE && !arrival->wants_copy)
         Py_SETREF(tensor, PyObject_CallOneArg(state->reunite, tensor));
@@ -102,6 +104,7 @@ static PyObject *build_part(struct cump_state *state, const struct cump_arrival 
     span->is_readonly = (char)(part->flags & CUMP_PART_READONLY ||
                                (has_other_readers && !(part->flags & CUMP_PART_REFERENCE)));
     span->wants_copy = (char)arrival->wants_copy;
+    span->mover = part->flags & CUMP_PART_MOVABLE ? Py_XNewRef(arrival->mover) : NULL;
     return part->kind == CUMP_PART_NUMPY ? build_array(part, span) : (PyObject *)span;
 }
 

@@ -31,12 +31,14 @@ static int receive(struct cump_arrival *arrival, struct cump_wait *wait)
     }
 }
 
+/* `device` is None, an ordinal, or a mover. */
 static int aim(struct cump_arrival *arrival, PyObject *device)
 {
     arrival->parts = arrival->inline_parts;
     arrival->receipt.slots = arrival->receipt.inline_slots;
-    arrival->receipt.will_move = device != Py_None;
-    if (device == Py_None)
+    arrival->mover = PyCallable_Check(device) ? device : NULL;
+    arrival->receipt.will_move = device != Py_None && !arrival->mover;
+    if (!arrival->receipt.will_move)
         return CUMP_OK;
     long ordinal = PyLong_AsLong(device);
     return PyErr_Occurred() ? CUMP_INTERRUPTED : cump_memory_of_ordinal((int)ordinal, &arrival->target);

@@ -159,6 +159,7 @@ struct cump_py_span {
     uint64_t offset;    /* within the lease's object */
     void *stream;       /* whose queued work comes before the bytes are read */
     PyObject *storage;  /* torch's, once one has been made on a received span */
+    PyObject *mover;    /* optional: takes a tensor on the span to where its reader wants it */
     char is_copied_out; /* its reader's framework makes a copy and waits for it, so it needs no fence */
     char is_readonly;
     char wants_copy; /* its reader has asked for memory of its own */

@@ -164,6 +164,7 @@ static PyObject *submit(PyObject *self, PyObject *const *args, Py_ssize_t count)
         cump_lease_free(submission.task);
         return NULL;
     }
+    submission.task->is_private = submission.flags & CUMP_TASK_PRIVATE;
     cump_lease_list(submission.task);
     if (status == 0)
         return cump_py_handle_new(state, submission.task);

@@ -73,6 +73,7 @@ static void dealloc(PyObject *self)
 {
     Py_CLEAR(span_of(self)->owner);
     Py_CLEAR(span_of(self)->storage);
+    Py_CLEAR(span_of(self)->mover);
     cump_py_handle_dealloc(self);
 }
 
@@ -128,6 +129,21 @@ static PyObject *record_stream(PyObject *self, PyObject *args)
                               cump_gpu_note_stream(span_of(self)->handle.lease, device, stream));
 }
 
+/* page_lock(ordinal) -> whether the whole segment of a host span is now page-locked */
+static PyObject *page_lock(PyObject *self, PyObject *argument)
+{
+    struct cump_lease *lease = span_of(self)->handle.lease;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    struct cump_memory *gpu = NULL;
+    long ordinal = PyLong_AsLong(argument);
+    if (PyErr_Occurred() || require_mapped(self) < 0)
+        return NULL;
+    int status = cump_memory_of_ordinal((int)ordinal, &gpu);
+    if (status == CUMP_OK && gpu != &cump_host_memory && lease->memory == &cump_host_memory)
+        CUMP_RUN(&call, status, cump_gpu_page_lock(gpu, lease));
+    return status < 0 ? cump_raise(cump_state_of(self), status, NULL) : PyBool_FromLong(status);
+}
+
 static PyObject *await_stream(PyObject *self, PyObject *unused)
 {
     (void)unused;
@@ -155,6 +171,7 @@ static PyObject *get_is_shared(PyObject *self, void *closure)
 static PyMethodDef methods[] = {
     {"dlpack", export_bytes, METH_NOARGS, NULL},          {"mark_shared", mark_shared, METH_NOARGS, NULL},
     {"record_stream", record_stream, METH_VARARGS, NULL}, {"await_stream", await_stream, METH_NOARGS, NULL},
+    {"page_lock", page_lock, METH_O, NULL},
     {"issue_ticket", cump_py_issue_ticket, METH_O, NULL}, {0},
 };
 
@@ -174,6 +191,7 @@ static PyMemberDef members[] = {
     {"storage", T_OBJECT, offsetof(struct cump_py_span, storage), 0, NULL},
     {"copied_out", T_BOOL, offsetof(struct cump_py_span, is_copied_out), 0, NULL},
     {"wants_copy", T_BOOL, offsetof(struct cump_py_span, wants_copy), READONLY, NULL},
+    {"mover", T_OBJECT, offsetof(struct cump_py_span, mover), READONLY, NULL},
     {"readonly", T_BOOL, offsetof(struct cump_py_span, is_readonly), 0, NULL},
     {0},
 };

@@ -17,6 +17,7 @@ from cump._latch import Latch
 from cump._pool.caller import Caller
 from cump._pool.futures import PoolEnded, died
 from cump._process import output, remote, tree
+from cump._process.death import Death
 from cump._process.process import SupervisedProcess
 from cump._process.settings import HOST, Settings
 from cump._transport import domain
@@ -51,6 +52,7 @@ class Crew:
         self.workers: dict[SupervisedProcess, tuple[int, _core.Worker]] = {}
         self.method_names: dict[str, int] = {}
         self.rejection: Callable[[], BaseException] | None = None  # Why the last successor did not start.
+        self.last_death: tuple[str, Death] | None = None  # With the worker's name.
         self.is_joining = False
         self._plan, self._launch, self._words = plan, [launch], words
         self._limit = f"the {words[2]} of {timeout or 0:g} s"
@@ -89,6 +91,7 @@ class Crew:
     def bury(self, process: SupervisedProcess, verdict: int) -> None:
         (index, worker), death = self.workers.pop(process), vars(self).pop("_death")
         name = f"{self._words[1]} {index} (pid {process.pid})"
+        self.last_death = name, death
         output.drain()
         process.release()
         early = functools.partial(died, f"before it was ready, {name} {death}", death)

@@ -110,6 +110,11 @@ class PackedError(NamedTuple):
     message: str
     traceback: str
     parts: _Parts
+    note: str = ""
+
+    def noting(self, note: str) -> PackedError:
+        """With a line that says what the worker was doing."""
+        return PackedError(*self[:-1], note)  # type: ignore[call-arg,arg-type]
 
     def unpack(self) -> BaseException:
         """Rebuild the exception, with its traceback in the worker as its cause."""

@@ -6,19 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import cump
-from cump._compat import torch_runtime
+
+_WORTH_A_BLOCK = 64 << 10  # Bytes. Less is quicker to copy into its message.
 
 
 def collate(batch: Sequence[Any]) -> Any:
     """As torch's `default_collate`, which in a worker would stack into a new file under /dev/shm."""
     import torch
 
+    from cump._compat import torch_loader
+
     if torch.utils.data.get_worker_info() is None:
         return torch.utils.data.default_collate(batch)  # type: ignore[arg-type]
-    return torch_runtime.collate(batch, _stack)
+    return torch_loader.collate(batch, stack)
 
 
-def _stack(batch: Any) -> Any:
+def stack(batch: Any) -> Any:
+    """None for the tensors that are left to torch."""
     import torch
 
     from cump._transport.frameworks import torch_storage
@@ -28,4 +32,6 @@ def _stack(batch: Any) -> Any:
         return None
     if type(first) is not torch.Tensor:  # A subclass decides what its stack is. The queue will move that.
         return torch.stack(batch)
+    if first.nbytes * len(batch) < _WORTH_A_BLOCK:
+        return torch.stack(batch, out=first.new_empty((len(batch), *first.shape)))
     return torch.stack(batch, out=cump.empty((len(batch), *first.shape), first.dtype, first.device))

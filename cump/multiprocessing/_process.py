@@ -68,8 +68,15 @@ for _each, _kind in BY_METHOD.items():
     processes.set_start_method_of(_kind, _each)
 
 
+def _loads_data(worker: cump.Process) -> bool:
+    """A DataLoader's workers are forked from a process that uses CUDA as a matter of course."""
+    return str(getattr(processes.target_of(worker), "__module__", "")).startswith(
+        ("torch.utils.data.", "cump.data.")
+    )
+
+
 def start_forked(worker: cump.Process, method: str) -> Any:
-    if method == "fork" and gpu.is_initialised():
+    if method == "fork" and gpu.is_initialised() and not _loads_data(worker):
         warnings.warn(
             'this process has initialised CUDA, so a child started by "fork" cannot use it. Unless the '
             'child works on the CPU alone, use "spawn", which is the default of cump.multiprocessing and '

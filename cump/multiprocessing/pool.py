@@ -35,7 +35,7 @@ class Pool(pool.Pool):
         context: BaseContext | None = None,
     ) -> None:
         method = context.get_start_method() if context else _method.chosen
-        self._start_worker = functools.partial(_start_worker, method)  # type: ignore[method-assign]
+        self._start_worker = functools.partial(start_worker, method)  # type: ignore[method-assign]
         super().__init__(processes, initializer, initargs, maxtasksperchild)
         self._crew.caller.pickler = _pickling.ForkedTaskPickler if method == "fork" else _pickling.TaskPickler
 
@@ -79,7 +79,7 @@ class _ForkedWorker(_Worker):
         return Death(self.exitcode or 0)
 
 
-def _start_worker(
+def start_worker(
     method: str | None, placement: Settings, target: Callable[..., None], args: tuple[Any, ...]
 ) -> SupervisedProcess:
     kind = _Worker if method in (None, "spawn") else _ForkedWorker

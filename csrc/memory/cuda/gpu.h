@@ -40,6 +40,9 @@ bool cump_gpu_is_forced_through_host(void);
 /* Says that a framework is being given a lease's memory, so that its release needs a fence. */
 void cump_gpu_hand_out(struct cump_lease *lease);
 
+/* Page-locks the segment of a host lease that has been handed out. 1 if it now is, else 0. */
+int cump_gpu_page_lock(struct cump_memory *gpu, struct cump_lease *lease);
+
 /* The stream fence covers the streams current then and at the release, and those noted with this. */
 bool cump_gpu_fences_streams(void);
 int cump_gpu_note_stream(struct cump_lease *lease, int ordinal, void *stream);

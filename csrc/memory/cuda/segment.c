@@ -172,6 +172,13 @@ void cump_gpu_pin(struct cump_gpu *gpu, struct cump_mapping *host_mapping)
     pthread_mutex_unlock(&lock);
 }
 
+int cump_gpu_page_lock(struct cump_memory *gpu, struct cump_lease *lease)
+{
+    cump_gpu_pin(cump_gpu_of(gpu), lease->mapping);
+    cump_gpu_hand_out(lease);
+    return lease->mapping && CUMP_LOAD(lease->mapping->pinned_by);
+}
+
 static bool unpin(struct cump_memory *memory, const struct cump_mapping *host_mapping)
 {
     struct cump_scope scope;

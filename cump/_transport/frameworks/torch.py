@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing import reductions
 
 from cump import _core
-from cump._compat import cpython, torch_memory, torch_tensors
+from cump._compat import cpython, torch_loader, torch_memory, torch_tensors
 from cump._compat.torch_tensors import MODULE_PARTS
 from cump._errors import DeviceError
 from cump._transport import frameworks
@@ -87,7 +87,7 @@ def _rebuild_compressed(parts: tuple[torch.Tensor, ...], size: Any, layout: str)
 
 def _rebuild_dense(span: _core.Span, *geometry: Any) -> torch.Tensor:
     storage = torch_storage.from_span(span)
-    if span.nbytes and not span.wants_copy:
+    if span.nbytes and not span.wants_copy and not span.mover:
         _core.set_resizable(storage, True, storage.is_cuda)
     return torch_storage.view(storage, *geometry)
 
@@ -319,6 +319,7 @@ def _install() -> None:
         Tensor=torch.Tensor,
     )
     cpython.adjust_reducers(_spare_blocks)
+    torch_loader.before_pinning(lambda tensor: torch_storage.page_lock(tensor, torch.cuda.current_device()))
     frameworks.register(
         frameworks.Adapter(
             types=(torch.Tensor, torch.UntypedStorage),

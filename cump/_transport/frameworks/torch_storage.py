@@ -27,6 +27,7 @@ from cump._transport.frameworks import torch_cuda, torch_identity
 _torch: Any = torch  # For its untyped parts.
 
 _ALIGNMENT = 256
+_WORTH_PAGE_LOCKING = (256 << 10) + 1  # Bytes. Less shares its segment with every queue's small messages.
 
 _torch_share_memory = torch.UntypedStorage.share_memory_
 
@@ -89,12 +90,14 @@ def from_span(span: _core.Span) -> Storage:
     if span.storage is None:
         _load_adapter()
         span.record_stream(span.device, torch_cuda.current_stream(span.device))
-        if span.wants_copy and span.nbytes:
-            span.storage = torch_tensors.from_dlpack(span.dlpack()).clone().untyped_storage()
+        if span.nbytes and (copy := span.mover or (span.wants_copy and own_copy)):
+            span.storage = copy(torch_tensors.from_dlpack(span.dlpack())).untyped_storage()
         elif (known := torch_identity.find(span.pointer, span.nbytes)) is not None:
             span.storage = known
         elif span.nbytes:
             span.storage = torch_tensors.from_dlpack(span.dlpack()).untyped_storage()
+        elif span.mover:
+            span.storage = span.mover(torch.empty(0, device="cpu")).untyped_storage()
         else:  # An ordinary one, which can grow.
             span.storage = _torch.UntypedStorage(
                 0, device="cpu" if span.device == _core.HOST else span.device
@@ -104,7 +107,7 @@ def from_span(span: _core.Span) -> Storage:
 
 def from_shared_span(span: _core.Span) -> Storage:
     """The storage that later messages with the same host memory will have too."""
-    return from_span(span) if span.wants_copy else torch_identity.first_of(from_span(span))
+    return from_span(span) if span.wants_copy or span.mover else torch_identity.first_of(from_span(span))
 
 
 def own_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -112,6 +115,13 @@ def own_copy(tensor: torch.Tensor) -> torch.Tensor:
     if 0 not in tensor.stride():
         return tensor.clone()
     return view(tensor.untyped_storage().clone(), tensor.dtype, 0, tensor.shape, tensor.stride())
+
+
+def page_lock(tensor: torch.Tensor, ordinal: int) -> bool:
+    """Page-lock a host tensor where it is, if that is cump's memory and it is too large to just copy."""
+    is_worth_it = tensor.is_cpu and is_strided(tensor) and tensor.nbytes >= _WORTH_PAGE_LOCKING
+    span = locate(tensor.untyped_storage()) if is_worth_it else None
+    return span is not None and span.page_lock(ordinal)
 
 
 def tie(first: Any, second: Any) -> Any:

@@ -1,0 +1,76 @@
+"""A DataLoader whose workers collate into cump's memory, and which can feed a GPU at the rate of the bus."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from cump._compat import torch_loader
+from cump._process import settings
+from cump._transport import devices
+from cump.data import _epochs
+
+__all__ = ["DataLoader"]
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class DataLoader(torch_loader.Loader, Generic[_T_co]):
+    """torch's DataLoader, with all its arguments. For one seed it yields the same batches in the same order.
+
+    Args:
+        device: Where batches arrive. They are uploaded ahead, on a stream of the loader's own, and are safe
+            to use on the stream that is current when each is yielded.
+        retries: How many more times to load a batch whose worker has died or passed `timeout`.
+    """
+
+    # Lightning and accelerate make a loader anew from its arguments, so each is named here.
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: Any = None,
+        retries: int = 0,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        if device is not None:
+            devices.parse(device)
+        self.in_order, self.device, self.retries = in_order, device, settings.retries(retries)
+
+    def _new_iterator(self) -> Any:
+        return _epochs.FromWorkers(self) if self.num_workers else _epochs.InProcess(self)

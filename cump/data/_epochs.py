@@ -1,0 +1,260 @@
+"""The iterators of cump's DataLoader."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import multiprocessing
+import time
+import weakref
+from multiprocessing import util
+from typing import Any
+
+from cump import _core
+from cump._compat import torch_loader
+from cump._errors import Error
+from cump._pool import worker as workers
+from cump._pool.crew import Crew
+from cump._pool.futures import died, failure_of
+from cump._process import output, settings
+from cump._process.process import SupervisedProcess
+from cump._transport import frameworks
+from cump._transport.interrupts import is_interruption
+from cump._transport.queues import Queue
+from cump.data import _worker
+from cump.data._upload import Upload, uploader_for
+from cump.multiprocessing.pool import start_worker
+
+_TIME_TO_FINISH = 5.0  # Seconds for which a batch that nobody wants any more may go on loading.
+
+
+class InProcess(torch_loader.Iterator):
+    """For num_workers=0."""
+
+    def __init__(self, loader: Any) -> None:
+        if loader.timeout:
+            raise ValueError("timeout needs num_workers > 0")
+        super().__init__(loader)
+        frameworks.load("torch")
+        self._fetch = self.recipe.new_fetcher()
+        self._uploader = uploader_for(loader.device)
+        self._queue: Any = self._uploader and Queue()  # It finds the tensors, however they are nested.
+
+    def next_batch(self) -> Any:
+        batch = self._fetch(self.next_indices())
+        if not self._uploader:
+            return self.pinned(batch)
+        handle = self._queue._handle
+        handle[None, False, None, _worker.BatchPickler] = batch
+        return self._uploader.start(lambda move: handle[None, move, False, False, None]).finish()
+
+
+class _Starter:
+    """Starts workers, and says why not where a replacement is not allowed."""
+
+    crew: weakref.ref[Crew]
+
+    def __init__(
+        self, recipe: torch_loader.Recipe, method: str, retries: int, epoch: tuple[int, Any]
+    ) -> None:
+        self._recipe, self._method, self._retries = recipe, method, retries
+        self._starts: collections.Counter[int] = collections.Counter()
+        self.epoch = epoch
+
+    def __call__(self, place: settings.Settings, handle: _core.Worker, version: int) -> SupervisedProcess:
+        starts = self._starts[place.index]
+        if starts and (self._recipe.is_iterable or not self._retries):
+            crew = self.crew()
+            assert crew and crew.last_death
+            name, death = crew.last_death
+            raise died(f"{name} {death}{self.advice}", death)
+        # A replacement has seeds of its own, or it would repeat the augmentations of the worker before it.
+        identity = (place.index, place.index + starts * place.count, self.epoch)
+        worker = workers.Worker(handle, False, _worker.BatchPickler)
+        process = start_worker(self._method, place, _worker.serve, (worker, self._recipe, *identity))
+        self._starts[place.index] += 1
+        return process
+
+    @property
+    def advice(self) -> str:
+        if self._recipe.is_iterable:
+            return "\nAn iterable dataset can't be resumed, so retries= does not apply to it." * bool(
+                self._retries
+            )
+        return "" if self._retries else "\nWith retries=1 the loader would replace it, and go on."
+
+
+@dataclasses.dataclass(eq=False)
+class _Order:
+    """A batch that has been asked for."""
+
+    worker: int | None
+    indices: Any
+    task: _core.Task | None  # None once its reply has been opened.
+    attempts: int = 1
+    reply: Upload | None = None
+
+    def wait(self, timeout: float | None) -> int:
+        return self.task.wait(timeout) if self.task else _core.RETURNED
+
+
+class FromWorkers(torch_loader.Iterator):
+    """It deals indices to the workers as torch's does, and reads the sampler at the same moments."""
+
+    def __init__(self, loader: Any) -> None:
+        if loader.prefetch_factor <= 0:
+            raise ValueError(f"prefetch_factor must be at least 1, not {loader.prefetch_factor}")
+        super().__init__(loader)
+        frameworks.load("torch")
+        self._method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        self._uploader = uploader_for(loader.device)
+        self._patience, self._retries = loader.timeout or None, loader.retries
+        self._is_ordered, self._is_persistent = loader.in_order, loader.persistent_workers
+        self._window = loader.prefetch_factor * loader.num_workers
+        self._epochs = itertools.count()
+        self._orders: collections.deque[_Order] = collections.deque()
+        self._crew: Crew | None = None
+        self.begin_epoch(loader)
+
+    def _start_workers(self) -> Crew:
+        self._starter = _Starter(self.recipe, self._method, self._retries, self._epoch)
+        plan = settings.plan(
+            self.recipe.count, devices=None, env=None, threads=None, preload=(), ignore_interrupts=True
+        )
+        limit = self._patience if self._retries and not self.recipe.is_iterable else None
+        words = ("loader", "the DataLoader's worker", "timeout")
+        crew = Crew(plan, self._starter, words, "DataLoader", 0, limit)
+        self._starter.crew = weakref.ref(crew)
+        self._end_workers = util.Finalize(self, _end_workers, (crew, self._orders))
+        return crew
+
+    def begin_epoch(self, loader: Any) -> None:
+        """What an early break left is still loaded, as under torch, since it moves the workers' generators."""
+        self.restart_sampler(loader)
+        self._epoch = (next(self._epochs), self.pipe_seed)
+        self._orders.clear()
+        if self._crew and self._crew.pool.read(False)[1]:
+            self.close()
+        self._crew = self._crew or self._start_workers()
+        self._starter.epoch = self._epoch
+        self._active = collections.deque(range(self.recipe.count))  # The next to be dealt to is first.
+        self._unsent: list[Any] = []
+        self._top_up()
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew = None
+            self._end_workers()
+
+    def _send(self, worker: int | None, indices: Any) -> _core.Task:
+        assert self._crew
+        return self._crew.caller.send((self._epoch, indices), 0, _core.PRIVATE, worker)
+
+    def _top_up(self) -> None:
+        while len(self._orders) < self._window and self._active:
+            try:
+                self._unsent = self._unsent or [self.next_indices()]
+            except StopIteration:
+                return
+            worker: int | None = self._active[0]
+            if not self._is_ordered:  # Whoever is free loads it; of an iterable dataset, the least busy.
+                busy = collections.Counter(order.worker for order in self._orders)
+                worker = min(self._active, key=busy.__getitem__) if self.recipe.is_iterable else None
+            try:
+                self._orders.append(_Order(worker, self._unsent[0], self._send(worker, self._unsent[0])))
+            except Error:
+                if not self._orders:
+                    raise
+                return  # The workers have failed, which shows once what they did finish has been yielded.
+            self._unsent = []
+            self._active.rotate(-1)
+
+    def _await_next(self) -> _Order:
+        patience = None if self._retries and not self.recipe.is_iterable else self._patience
+        if self._is_ordered or self._orders[0].reply:
+            if self._orders[0].wait(patience) > _core.RUNNING:
+                return self._orders[0]
+        else:
+            watches = _core.WaitSet()
+            for position, order in enumerate(self._orders):
+                assert order.task
+                watches.add(order.task, 0, position)
+            if ready := watches.poll(patience):
+                return self._orders[min(ready)]
+        raise RuntimeError(f"DataLoader timed out after {self._patience} seconds")
+
+    def _open(self, order: _Order) -> Upload:
+        if task := order.task:
+            output.drain()
+            order.reply = (
+                self._uploader.start(task.open) if self._uploader else Upload(task.open(None), [], None)
+            )
+            order.task = None  # Its memory can be used again as soon as the upload has run.
+        assert order.reply
+        return order.reply
+
+    def _recover(self, order: _Order, state: int) -> None:
+        """Load a batch again, or else give it up and raise why."""
+        has_died = state in (_core.DIED, _core.TIMED_OUT)
+        if has_died and order.attempts <= self._retries and not self.recipe.is_iterable:
+            order.task, order.attempts = self._send(order.worker, order.indices), order.attempts + 1
+            return
+        what = "a batch" if self.recipe.is_iterable else f"the batch of {_worker.describe(order.indices)}"
+        assert order.task
+        error = failure_of(order.task, state, what)
+        if has_died:
+            error.args = (f"{error}{self._starter.advice}",)
+        self._orders.remove(order)
+        try:
+            raise error
+        finally:
+            del error
+
+    def next_batch(self) -> Any:
+        while True:
+            if self._crew:
+                self._top_up()
+            if not self._orders:
+                if not self._is_persistent:
+                    self.close()
+                raise StopIteration
+            order = self._await_next()
+            if (state := order.wait(0)) != _core.RETURNED:
+                self._recover(order, state)
+                continue
+            try:
+                upload = self._open(order)
+            except Exception as error:
+                if not is_interruption(error):
+                    self._orders.remove(order)
+                raise
+            self._orders.remove(order)
+            if upload.batch:
+                break
+            if order.worker in self._active:
+                self._active.remove(order.worker)
+        self._top_up()
+        self._upload_ahead()
+        return upload.finish()[0] if self._uploader else self.pinned(upload.batch[0])
+
+    def _upload_ahead(self) -> None:
+        if self._uploader and self._orders and self._orders[0].wait(0) == _core.RETURNED:
+            try:
+                self._open(self._orders[0])
+            except Exception as error:  # It comes again in the batch's own turn.
+                if is_interruption(error):
+                    raise
+
+
+def _end_workers(crew: Crew, orders: collections.deque[_Order]) -> None:
+    deadline = time.monotonic() + _TIME_TO_FINISH
+    with contextlib.suppress(Error):
+        tasks = [order.task for order in orders if order.task]
+        orders.clear()
+        for task in tasks:
+            task.command(_core.CANCEL)
+        for task in tasks:
+            task.wait(deadline - time.monotonic())
+    crew.terminate(gently=True)

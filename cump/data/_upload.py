@@ -1,0 +1,61 @@
+"""Takes batches to a GPU, on a stream of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from cump._errors import DeviceError
+from cump._transport import devices
+from cump._transport.frameworks import torch_storage
+
+_cuda: Any = torch.cuda  # For its untyped parts.
+
+_streams: dict[int, Any] = {}  # One for each GPU, since torch keeps a pool of memory for each stream.
+
+
+class Upload(NamedTuple):
+    batch: Any
+    tensors: list[torch.Tensor]
+    event: Any
+
+    def finish(self) -> Any:
+        """The batch, made safe for the current stream."""
+        if self.tensors:
+            stream = _cuda.current_stream(self.tensors[0].device)
+            stream.wait_event(self.event)
+            for tensor in self.tensors:
+                tensor.record_stream(stream)
+        return self.batch
+
+
+class Uploader:
+    def __init__(self, ordinal: int) -> None:
+        if ordinal >= torch.cuda.device_count():
+            raise DeviceError(
+                f"the loader's device is {devices.name(ordinal)}, but torch sees {torch.cuda.device_count()} "
+                "GPUs here; leave device= out to have batches on the host"
+            )
+        self._device = torch.device("cuda", ordinal)
+        self._stream = _streams.get(ordinal) or _streams.setdefault(ordinal, _cuda.Stream(ordinal))
+
+    def start(self, open_batch: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]) -> Upload:
+        """`open_batch` builds a message, and passes each of its tensors through the function that it is given."""
+        tensors: list[torch.Tensor] = []
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cpu and tensor.numel() and not torch_storage.page_lock(tensor, self._device.index):
+                tensor = tensor.contiguous().pin_memory() if 0 in tensor.stride() else tensor.pin_memory()
+            tensors.append(moved := tensor.to(self._device, non_blocking=True))
+            return moved
+
+        with _cuda.stream(self._stream):
+            batch = open_batch(move)
+        return Upload(batch, tensors, self._stream.record_event())
+
+
+def uploader_for(device: Any) -> Uploader | None:
+    ordinal = devices.HOST if device is None else devices.parse(device)
+    return None if ordinal == devices.HOST else Uploader(ordinal)

@@ -1,0 +1,98 @@
+"""What runs in a loader's worker."""
+
+from __future__ import annotations
+
+import reprlib
+import signal
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cump import _core
+from cump._code.pickler import ReplyPickler
+from cump._compat import torch_loader
+from cump._pool import worker as workers
+from cump._process import remote
+from cump.multiprocessing import _collate
+
+_indices_text = reprlib.Repr()
+_indices_text.maxlist = _indices_text.maxtuple = 1024
+
+
+def describe(indices: object) -> str:
+    return f"the indices {_indices_text.repr(indices)}"
+
+
+class BatchPickler(ReplyPickler):
+    """A window on shared memory goes as a snapshot, so that a batch never brings a whole dataset along."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, torch.Tensor):
+            return super().reducer_override(obj)
+        rule, self.share = self.share, False
+        try:
+            return super().reducer_override(obj)
+        finally:
+            self.share = rule
+
+
+class _Loading:
+    def __init__(
+        self, recipe: torch_loader.Recipe, index: int, seed_index: int, epoch: tuple[int, Any]
+    ) -> None:
+        self._recipe, self._index, self._epoch = recipe, index, epoch
+        self._fetch: Callable[[Any], Any] | None = None
+        self._first_error: Exception | None = None
+        recipe.seed_worker(index, seed_index, epoch[1])
+        try:
+            if recipe.worker_init_fn:
+                recipe.worker_init_fn(index)
+            self._fetch = recipe.new_fetcher()
+        except Exception as error:
+            self._first_error = error
+
+    def load(self, epoch: tuple[int, Any], indices: Any) -> tuple[Any, ...]:
+        """The batch in a tuple, which is empty at the end of this worker's part of an iterable dataset."""
+        if self._first_error is not None:
+            raise self._first_error.with_traceback(self._first_error.__traceback__)
+        if epoch != self._epoch or not self._fetch:
+            self._epoch, self._fetch = epoch, None
+            self._recipe.seed_pipe(epoch[1])
+            self._fetch = self._recipe.new_fetcher()
+        try:
+            return (self._fetch(indices),)
+        except StopIteration as stop:
+            if not self._recipe.is_iterable:
+                raise RuntimeError("the dataset raised StopIteration for an index") from stop
+            self._fetch = _exhausted
+            return ()
+
+    def run_one(self, worker: workers.Worker) -> None:
+        task = worker.handle.take(None, 0)
+        assert task
+        indices = None
+        try:
+            epoch, indices = task.open_call(None)
+            task.send(self.load(epoch, indices), _core.RETURNED, BatchPickler)
+        except Exception as error:
+            where = f"in the DataLoader's worker {self._index}"
+            if not self._recipe.is_iterable:
+                where += f", while it loaded {describe(indices)}"
+            task.send(remote.pack(error).noting(where), _core.RAISED, BatchPickler)
+        workers.flush_output()
+
+
+def _exhausted(indices: object) -> None:
+    raise StopIteration
+
+
+def serve(worker: workers.Worker, recipe: torch_loader.Recipe, *identity: Any) -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)  # The trainer has it too, and decides.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's own handler.
+    torch_loader.always_stack_with(_collate.stack)
+    loading = _Loading(recipe, *identity)
+    worker.become_ready()
+    with workers.until_dismissed():
+        while True:
+            loading.run_one(worker)
