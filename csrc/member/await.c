@@ -15,7 +15,6 @@ static bool pass_time(struct cump_condition *condition, uint32_t seen, bool is_p
     if (spin == CUMP_NOTIFIED || (spin == CUMP_SILENT && is_polling))
         return false;
     int64_t nap = is_polling ? cump_poll_interval(waited) : CUMP_MAX(wait->recheck, CUMP_RECHECK);
-    wait->has_waited = true;
     return cump_condition_sleep(condition, seen, CUMP_MIN(nap, wait->deadline - cump_now()));
 }
 
@@ -27,6 +26,7 @@ int cump_await_condition(struct cump_condition *condition, bool is_polling, int6
     int64_t now = cump_now();
     if (now >= wait->deadline)
         return CUMP_FAIL(CUMP_TIMED_OUT, "%s", "");
+    wait->has_waited = true;
     *since = *since ? *since : now;
     wait->checked_at = wait->checked_at ? wait->checked_at : now;
     bool is_signalled = pass_time(condition, seen, is_polling, now - *since, wait);

@@ -169,10 +169,13 @@ static PyObject *get_is_shared(PyObject *self, void *closure)
 }
 
 static PyMethodDef methods[] = {
-    {"dlpack", export_bytes, METH_NOARGS, NULL},          {"mark_shared", mark_shared, METH_NOARGS, NULL},
-    {"record_stream", record_stream, METH_VARARGS, NULL}, {"await_stream", await_stream, METH_NOARGS, NULL},
+    {"dlpack", export_bytes, METH_NOARGS, NULL},
+    {"mark_shared", mark_shared, METH_NOARGS, NULL},
+    {"record_stream", record_stream, METH_VARARGS, NULL},
+    {"await_stream", await_stream, METH_NOARGS, NULL},
     {"page_lock", page_lock, METH_O, NULL},
-    {"issue_ticket", cump_py_issue_ticket, METH_O, NULL}, {0},
+    {"issue_ticket", cump_py_issue_ticket, METH_O, NULL},
+    {0},
 };
 
 static PyGetSetDef properties[] = {

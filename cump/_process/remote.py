@@ -125,7 +125,10 @@ class PackedError(NamedTuple):
             if isinstance(whole, BaseException) and _text(str, error) != self.message:
                 error = whole
         assert isinstance(error, BaseException)
-        BaseException.__setattr__(error, "__cause__", as_cause(self.traceback))
+        BaseException.__setattr__(error, "__cause__", as_cause(self.traceback + self.note))
+        if self.note and sys.version_info >= (3, 11):
+            with contextlib.suppress(AttributeError, TypeError):
+                error.add_note(self.note)
         return error
 
     def _without_constructor(self) -> BaseException:

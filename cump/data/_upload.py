@@ -46,8 +46,15 @@ class Uploader:
         tensors: list[torch.Tensor] = []
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_cpu and 0 in tensor.stride():  # It stays expanded, and may share its bytes.
+                whole = torch_storage.view(
+                    storage := tensor.untyped_storage(), torch.uint8, 0, [len(storage)], [1]
+                )
+                return torch_storage.view(
+                    move(whole).untyped_storage(), tensor.dtype, 0, tensor.shape, tensor.stride()
+                )
             if tensor.is_cpu and tensor.numel() and not torch_storage.page_lock(tensor, self._device.index):
-                tensor = tensor.contiguous().pin_memory() if 0 in tensor.stride() else tensor.pin_memory()
+                tensor = tensor.pin_memory()
             tensors.append(moved := tensor.to(self._device, non_blocking=True))
             return moved
 

@@ -162,8 +162,8 @@ void test_fuzz(char **arguments)
     outcomes = shared_zeroes(sizeof *outcomes);
     join();
     MUST(new_block(1, KIB, &block));
-    MUST(
-        cump_supply_trim(true, PATIENTLY)); /* once it answers this, the keeper has closed what it had in passing */
+    MUST(cump_supply_trim(
+        true, PATIENTLY)); /* once it answers this, the keeper has closed what it had in passing */
     int descriptors = count_descriptors(cump_ledger->keeper_pid);
     for (uint64_t round = 0; round < strtoull(arguments[1], NULL, 10); round++) {
         describe("round %lu of seed %lu", round, seed);

@@ -50,7 +50,9 @@ static void check_free_list(enum cump_kind kind)
         CHECK(cump_ref_kind(ref) == kind && cump_ref_index(ref) < table->used && !is_live(ref));
         CHECK(++count <= table->used);
     }
-    CHECK(count + count_live(kind) == table->used && table->used <= table->backed);
+    CHECK(count == table->free);
+    CHECK(count + count_live(kind) + table->vacant * CUMP_PAGE_RECORDS == table->used &&
+          table->used <= table->backed);
 }
 
 static void tally_hold(const struct cump_hold *hold)
@@ -262,9 +264,9 @@ static void survey_segment(uint32_t index, struct survey *survey)
 }
 
 /* Returns how many blocks the bin has. */
-static uint64_t check_bin(uint32_t arena, uint32_t size_class, uint32_t level, uint32_t slot)
+static uint64_t check_bin(const struct cump_bins *bins, uint32_t arena, uint32_t size_class, uint32_t level,
+                          uint32_t slot)
 {
-    const struct cump_bins *bins = &cump_ledger->arenas[arena].classes[size_class];
     uint64_t width = (1ULL << level) / CUMP_BINS_PER_LEVEL;
     uint64_t least = (1ULL << level) + slot * width;
     uint64_t count = 0;
@@ -280,9 +282,8 @@ static uint64_t check_bin(uint32_t arena, uint32_t size_class, uint32_t level, u
     return count;
 }
 
-static void check_class(uint32_t arena, uint32_t size_class, const struct survey *survey)
+static uint64_t check_bins(const struct cump_bins *bins, uint32_t arena, uint32_t size_class)
 {
-    const struct cump_bins *bins = &cump_ledger->arenas[arena].classes[size_class];
     uint64_t binned = 0;
     for (uint32_t level = 0; level < CUMP_BIN_LEVELS; level++) {
         uint32_t occupied = 0;
@@ -290,10 +291,19 @@ static void check_class(uint32_t arena, uint32_t size_class, const struct survey
             if (!bins->first[level][slot])
                 continue;
             occupied |= 1U << slot;
-            binned += check_bin(arena, size_class, level, slot);
+            binned += check_bin(bins, arena, size_class, level, slot);
         }
         CHECK(bins->bin_map[level] == occupied && (bins->level_map >> level & 1) == (occupied != 0));
     }
+    return binned;
+}
+
+static void check_class(uint32_t arena, uint32_t size_class, const struct survey *survey)
+{
+    const struct cump_bins *bins = &cump_ledger->arenas[arena].classes[size_class];
+    uint64_t binned = check_bins(bins, arena, size_class);
+    if (arena == CUMP_HOST_ARENA && size_class < CUMP_CLASS_HUGE)
+        binned += check_bins(&cump_ledger->hollow[size_class], arena, size_class);
     CHECK(binned == survey->free_blocks[size_class] && bins->bytes == survey->class_bytes[size_class]);
 }
 

@@ -1,8 +1,9 @@
 /* A reader's copies from one GPU to another. */
 #include "driver.h"
 
-#define VISIT_LASTS (3 * CUMP_SECOND) /* after its last copy: making a context takes a quarter of a second \
-                                       */
+#define VISIT_LASTS                                                                        \
+    (3 * CUMP_SECOND) /* after its last copy: making a context takes a quarter of a second \
+                       */
 
 /* The source's context, which is given up again if this process has no other use for it. */
 static int begin_visit(struct cump_gpu *gpu, CUcontext *context)
