@@ -1,16 +1,31 @@
-"""An event between threads. Unlike threading.Event and Thread.join, Ctrl-C can't leave it broken."""
+"""Replacements for the parts of `threading` that Ctrl-C can break."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import queue
+import sys
+import threading
 import time
 
 _RECHECK = 1.0  # Seconds. A waiter may be interrupted before it has woken the next.
 
 
+def start_thread(thread: threading.Thread) -> None:
+    """Thread.start, which can hide a signal handler's error behind one about its own lock."""
+    handled = sys.exc_info()[1]
+    try:
+        thread.start()
+    except RuntimeError as error:
+        if error.__context__ is handled or error.__context__ is None:
+            raise
+        raise error.__context__ from None
+
+
 class Latch:
+    """An event between threads. An interrupted wait leaves no lock held, as threading.Event's can."""
+
     def __init__(self) -> None:
         self._is_set = False
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()

@@ -13,7 +13,7 @@ from cump import _core
 from cump._code.pickler import ReplyPickler
 from cump._compat.processes import Finalize
 from cump._errors import Error
-from cump._latch import Latch
+from cump._latch import Latch, start_thread
 from cump._pool.caller import Caller
 from cump._pool.futures import PoolEnded, died
 from cump._process import output, remote, tree
@@ -63,7 +63,7 @@ class Crew:
         self._at_exit = Finalize(None, self._end_at_exit, exitpriority=15)
         try:
             self._supervisor.start(self)
-            self._thread.start()
+            start_thread(self._thread)
         except BaseException:
             self.terminate()
             self._wind_up()

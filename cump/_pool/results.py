@@ -17,7 +17,7 @@ from typing import Any
 
 from cump import _core
 from cump._errors import Error
-from cump._latch import Latch
+from cump._latch import Latch, start_thread
 from cump._pool.crew import Crew
 from cump._pool.futures import TaskFuture, failure_of
 from cump._process import gpu
@@ -184,7 +184,7 @@ class IMapIterator:
         self._values: collections.deque[Any] = collections.deque()
         self._lock = threading.RLock()
         arguments = (futures, feeder, gpu.stream_setters())
-        threading.Thread(target=feed.run, args=arguments, name="cump-pool-feeder", daemon=True).start()
+        start_thread(threading.Thread(target=feed.run, args=arguments, name="cump-pool-feeder", daemon=True))
 
     def __iter__(self) -> IMapIterator:
         return self

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from cump import _core
 from cump._errors import DomainError, OutOfMemoryError, ProducerDied
+from cump._latch import start_thread
 from cump._transport.memory import retry_with_room
 
 _T = TypeVar("_T")
@@ -175,7 +176,7 @@ def _fill_aside(parcel: _core.Parcel) -> asyncio.Future[bool | None]:
             except BaseException as error:
                 filled.set_exception(error)
 
-    threading.Thread(target=fill, name="cump-aput").start()
+    start_thread(threading.Thread(target=fill, name="cump-aput"))
     return asyncio.wrap_future(filled)
 
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from cump import _core
 from cump._errors import DomainError
-from cump._latch import Latch
+from cump._latch import Latch, start_thread
 
 _T = TypeVar("_T")
 
@@ -132,7 +132,7 @@ class Notifier:
                 shift = _Shift()
                 shift.watches.add(self._pool, _core.ONCE, 0)
                 shift.thread = threading.Thread(target=self._run, args=(shift,), name=self._name, daemon=True)
-                shift.thread.start()
+                start_thread(shift.thread)
                 self._shifts[pid] = shift
             try:
                 shift.functions[key] = function

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as standard
+import sys
 import threading
 
 import pytest
@@ -116,6 +117,8 @@ def test_asyncio_wraps_it_and_its_wait_is_woken_from_another_thread():
         wrapped, ends, never = Manual(), Manual(), Manual()
         threading.Timer(0.01, wrapped.end, ["value"]).start()
         assert await asyncio.wrap_future(wrapped) == "value"
+        if sys.version_info < (3, 11):  # Its wait makes a task of each awaitable.
+            return
         threading.Timer(0.01, ends.end, ["value"]).start()
         assert await asyncio.wait([ends, never], return_when=asyncio.FIRST_COMPLETED) == ({ends}, {never})
         assert not never._listeners

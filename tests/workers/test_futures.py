@@ -32,7 +32,8 @@ def test_a_future_can_be_awaited_and_works_with_asyncios_own_tools():
         assert threading.active_count() <= threads
         assert [await first for first in asyncio.as_completed([pool.submit(tasks.nap, 3)])] == [3]
         futures = {pool.submit(tasks.nap, n) for n in range(3)}
-        assert await asyncio.wait(futures) == (futures, set())
+        done, pending = await asyncio.wait(futures)
+        assert ({future.result() for future in done}, pending) == ({0, 1, 2}, set())
 
     with cump.Pool(1) as pool:
         in_thread(asyncio.run, main(pool)).result(PATIENCE)

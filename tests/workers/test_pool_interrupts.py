@@ -32,9 +32,6 @@ def interrupt_at(step, call, kept):
         call()
     except KeyboardInterrupt as error:
         kept.append(error)
-    except RuntimeError as error:  # What threading.Thread.start can make of it.
-        if not struck or "unlocked lock" not in str(error):
-            raise
     finally:
         sys.setprofile(None)
     return bool(struck)
