@@ -7,6 +7,7 @@ GROUPS = {
     "pool": "worker pools",
     "waiting": "calls and waits, and how their cost grows",
     "weights": "one state dict, many readers",
+    "large": "many tensors, receiving in place, and checkpoints",
     "dropin": "cump.multiprocessing",
     "cluster": "cump.distributed and cump.ray",
 }

@@ -20,7 +20,8 @@ from pathlib import Path
 
 from benchmarks import crew, report
 
-# A contender that fails this often in a group is left out of the rest of it, for that device.
+# A contender that fails this often in a group is left out of the rest of it, for that device. Of
+# cump's own failures only hangs count, so that each of its errors is shown.
 FAILURES_ALLOWED = 2
 
 # The least time that imports, and starting or ending a crew, are given.
@@ -53,7 +54,8 @@ def identity(cell):
 def keeps_failing(cell, earlier):
     same = ("group", "device", "contender")
     statuses = [other["status"] for other in earlier if all(other[key] == cell[key] for key in same)]
-    return statuses.count("failed") + statuses.count("hung") >= FAILURES_ALLOWED
+    errors = 0 if cell["contender"] == "cump" else statuses.count("failed")
+    return errors + statuses.count("hung") >= FAILURES_ALLOWED
 
 
 def outcome_of(measure):
