@@ -52,7 +52,8 @@ static PyObject *send_message(PyObject *self, PyObject *const *args, Py_ssize_t 
     if (count != 3)
         return PyErr_Format(PyExc_TypeError, "send takes an object, a number and a pickler");
     struct cump_addressee addressee = {.how = (uint32_t)PyLong_AsLong(args[1])};
-    if (PyErr_Occurred() || !(addressee.lease = cump_py_lease(state, self)))
+    addressee.lease = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
+    if (!addressee.lease)
         return NULL;
     struct cump_outgoing address = {.attach = cump_pool_attach, .context = &addressee, .must_land = true};
     struct cump_py_packing packing = {Py_None, Py_None, args[2]};
@@ -150,7 +151,8 @@ static PyObject *submit(PyObject *self, PyObject *const *args, Py_ssize_t count)
         return PyErr_Format(PyExc_TypeError, "submit takes %d arguments", SUBMIT_ARGUMENTS);
     struct cump_submission submission = {.method = (uint32_t)PyLong_AsLong(args[METHOD]),
                                          .flags = (uint32_t)PyLong_AsLong(args[FLAGS])};
-    if (PyErr_Occurred() || !(submission.caller = cump_py_lease(state, self)) ||
+    submission.caller = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
+    if (!submission.caller ||
         read_optional(state, args[MAILBOX], state->mailbox_type, &submission.mailbox) < 0 ||
         read_optional(state, args[STREAM], state->handle_type, &submission.stream) < 0)
         return NULL;

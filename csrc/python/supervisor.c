@@ -78,7 +78,9 @@ static int set_up(struct supervisor *self, struct cump_state *state, PyObject *p
 {
     struct cump_lease *lease = cump_py_lease(state, pool);
     Py_ssize_t count = PyTuple_GET_SIZE(mailboxes);
-    if (!lease || !(self->handles = PyTuple_Pack(2, pool, mailboxes)) || !(self->processes = PySet_New(NULL)))
+    self->handles = lease ? PyTuple_Pack(2, pool, mailboxes) : NULL;
+    self->processes = self->handles ? PySet_New(NULL) : NULL;
+    if (!self->processes)
         return -1;
     self->mailboxes = (struct cump_lease **)PyMem_Calloc((size_t)count, sizeof(struct cump_lease *));
     self->core = self->mailboxes ? cump_supervisor_new(lease, self->mailboxes, &ops, self) : NULL;

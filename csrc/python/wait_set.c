@@ -85,7 +85,7 @@ static PyObject *poll_set(PyObject *self, PyObject *timeout)
 {
     struct cump_call call;
     struct cump_lease *set = lease_of(self);
-    uint64_t keys[FEW_KEYS];
+    uint64_t keys[FEW_KEYS] = {0};
     int count;
     if (!set || cump_call_prepare(&call, timeout) < 0)
         return NULL;
