@@ -9,5 +9,6 @@ GROUPS = {
     "weights": "one state dict, many readers",
     "large": "many tensors, receiving in place, and checkpoints",
     "dropin": "cump.multiprocessing",
+    "loader": "cump.data.DataLoader, a batch of 64 x 3 x 224 x 224 floats",
     "cluster": "cump.distributed and cump.ray",
 }

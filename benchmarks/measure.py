@@ -44,7 +44,7 @@ class Options:
 
 @dataclass
 class Figure:
-    """One cell's result. Less is better, in every unit."""
+    """One cell's result. Less is better, but for an extra whose name ends in "a second"."""
 
     value: float
     extra: dict[str, float] = field(default_factory=dict)

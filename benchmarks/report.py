@@ -38,7 +38,10 @@ def entry(row, contender, key=None):
     if value is None:
         return "" if key else row.get(contender, {}).get("status", "")
     comparable = ours and contender not in ("cump", "floor") and row[contender]["unit"] != "%"
-    return f"{number(value)} ({number(value / ours)})" if comparable else number(value)
+    if not comparable:
+        return number(value)
+    is_rate = key and key.endswith("a second")
+    return f"{number(value)} ({number(ours / value if is_rate else value / ours)})"
 
 
 def table(group, cells, seconds=None):

@@ -43,12 +43,16 @@ class InProcess(torch_loader.Iterator):
         self._queue: Any = self._uploader and Queue()  # It finds the tensors, however they are nested.
 
     def next_batch(self) -> Any:
+        if self._uploader:
+            self._uploader.keep_pace()
         batch = self._fetch(self.next_indices())
         if not self._uploader:
             return self.pinned(batch)
         handle = self._queue._handle
         handle[None, False, None, _worker.BatchPickler] = batch
-        return self._uploader.start(lambda move: handle[None, move, False, False, None]).finish()
+        return self._uploader.finish(
+            self._uploader.start(lambda move: handle[None, move, False, False, None])
+        )
 
 
 class _Starter:
@@ -213,6 +217,8 @@ class FromWorkers(torch_loader.Iterator):
             del error
 
     def next_batch(self) -> Any:
+        if self._uploader:
+            self._uploader.keep_pace()
         while True:
             if self._crew:
                 self._top_up()
@@ -237,7 +243,7 @@ class FromWorkers(torch_loader.Iterator):
                 self._active.remove(order.worker)
         self._top_up()
         self._upload_ahead()
-        return upload.finish()[0] if self._uploader else self.pinned(upload.batch[0])
+        return self._uploader.finish(upload)[0] if self._uploader else self.pinned(upload.batch[0])
 
     def _upload_ahead(self) -> None:
         if self._uploader and self._orders and self._orders[0].wait(0) == _core.RETURNED:

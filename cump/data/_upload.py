@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from cump._transport.frameworks import torch_storage
 
 _cuda: Any = torch.cuda  # For its untyped parts.
 
+_MOST_STEPS_AHEAD = 2
+
 _streams: dict[int, Any] = {}  # One for each GPU, since torch keeps a pool of memory for each stream.
 
 
@@ -20,15 +23,6 @@ class Upload(NamedTuple):
     batch: Any
     tensors: list[torch.Tensor]
     event: Any
-
-    def finish(self) -> Any:
-        """The batch, made safe for the current stream."""
-        if self.tensors:
-            stream = _cuda.current_stream(self.tensors[0].device)
-            stream.wait_event(self.event)
-            for tensor in self.tensors:
-                tensor.record_stream(stream)
-        return self.batch
 
 
 class Uploader:
@@ -40,6 +34,7 @@ class Uploader:
             )
         self._device = torch.device("cuda", ordinal)
         self._stream = _streams.get(ordinal) or _streams.setdefault(ordinal, _cuda.Stream(ordinal))
+        self._steps: collections.deque[Any] = collections.deque()  # Events, on the trainer's streams.
 
     def start(self, open_batch: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]) -> Upload:
         """`open_batch` builds a message, and passes each of its tensors through the function that it is given."""
@@ -61,6 +56,21 @@ class Uploader:
         with _cuda.stream(self._stream):
             batch = open_batch(move)
         return Upload(batch, tensors, self._stream.record_event())
+
+    def keep_pace(self) -> None:
+        """A loop that never waits for its GPU would pile batches up, on the host and there."""
+        if len(self._steps) > _MOST_STEPS_AHEAD:
+            self._steps[0].synchronize()
+            self._steps.popleft()
+
+    def finish(self, upload: Upload) -> Any:
+        """The batch, made safe for the current stream."""
+        stream = _cuda.current_stream(self._device)
+        stream.wait_event(upload.event)
+        for tensor in upload.tensors:
+            tensor.record_stream(stream)
+        self._steps.append(stream.record_event(_cuda.Event(blocking=True)))
+        return upload.batch
 
 
 def uploader_for(device: Any) -> Uploader | None:
