@@ -1,4 +1,4 @@
-"""The private parts of torch's DataLoader. cump's own reuses them, so that one seed gives the same batches."""
+"""The private parts of torch's DataLoader. cump's reuses them, so that one seed gives the same batches."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import io
 import pickle
+import sys
 import traceback
 from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 from multiprocessing.reduction import ForkingPickler

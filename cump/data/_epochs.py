@@ -135,7 +135,7 @@ class FromWorkers(torch_loader.Iterator):
         return crew
 
     def begin_epoch(self, loader: Any) -> None:
-        """What an early break left is still loaded, as under torch, since it moves the workers' generators."""
+        """What an early break left is still loaded, as under torch: it moves the workers' generators."""
         self.restart_sampler(loader)
         self._epoch = (next(self._epochs), self.pipe_seed)
         self._orders.clear()

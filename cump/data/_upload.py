@@ -37,7 +37,7 @@ class Uploader:
         self._steps: collections.deque[Any] = collections.deque()  # Events, on the trainer's streams.
 
     def start(self, open_batch: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]) -> Upload:
-        """`open_batch` builds a message, and passes each of its tensors through the function that it is given."""
+        """`open_batch` builds a message, and passes each tensor through the function that it is given."""
         tensors: list[torch.Tensor] = []
 
         def move(tensor: torch.Tensor) -> torch.Tensor:

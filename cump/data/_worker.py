@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import reprlib
 import signal
 from collections.abc import Callable
@@ -88,6 +89,7 @@ def _exhausted(indices: object) -> None:
 
 
 def serve(worker: workers.Worker, recipe: torch_loader.Recipe, *identity: Any) -> None:
+    gc.freeze()  # A fork has the trainer's garbage, and would abort if it freed a CUDA tensor there.
     signal.signal(signal.SIGINT, lambda *_: None)  # The trainer has it too, and decides.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's own handler.
     torch_loader.always_stack_with(_collate.stack)
