@@ -51,7 +51,8 @@ static int await_room(struct cump_outgoing *outgoing, struct cump_wait *wait)
             return CUMP_OK;
         if (!outgoing->place && !outgoing->keeps_place && cump_now() >= wait->deadline)
             return cump_graph_finish(CUMP_FAIL(CUMP_TIMED_OUT, "%s", ""));
-        if (!outgoing->place && (status = get_in_line(outgoing)) < 0)
+        status = outgoing->place ? CUMP_OK : get_in_line(outgoing);
+        if (status < 0)
             return cump_graph_finish(status);
         status = cump_await_condition(&CUMP_PLACE_AT(cump_lease_ref(outgoing->place))->condition, false,
                                       &since, wait);
@@ -200,8 +201,11 @@ int cump_send_publish(struct cump_outgoing *outgoing, struct cump_wait *wait)
     int status = cump_release_lock(wait);
     if (status == CUMP_OK && outgoing->must_land)
         status = await_landing(flight, wait);
-    if (status == CUMP_OK && (status = hand_over(outgoing, flight->message)) < 0)
-        cump_graph_finish(status);
+    if (status == CUMP_OK) {
+        status = hand_over(outgoing, flight->message);
+        if (status < 0)
+            cump_graph_finish(status);
+    }
     if (status < 0) {
         cump_send_abandon(outgoing);
         return status;

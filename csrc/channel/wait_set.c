@@ -85,7 +85,10 @@ int cump_wait_set_descriptor(struct cump_lease *set, struct cump_descriptor *soc
     if (status < 0)
         return status;
     fd = cump_descriptor_get(socket); /* another thread may have been quicker */
-    if (fd < 0 && (fd = cump_datagram_bind(set->object)) >= 0) {
+    if (fd >= 0)
+        return cump_graph_finish(fd);
+    fd = cump_datagram_bind(set->object);
+    if (fd >= 0) {
         cump_descriptor_keep(socket, fd);
         cump_watches_use_socket(cump_lease_ref(set), fd);
     }

@@ -104,7 +104,9 @@ static void serve(int ledger_fd, int *spare, int64_t timeout)
     for (size_t i = 0; i < clients; i++) {
         struct cump_client *client = &cump_clients[i];
         bool pidfd_fired = false;
-        client->has_request = next < count && watched[next].fd == client->socket && watched[next++].revents;
+        client->has_request = false;
+        if (next < count && watched[next].fd == client->socket)
+            client->has_request = watched[next++].revents != 0;
         if (next < count && watched[next].fd == client->pidfd)
             pidfd_fired = watched[next++].revents != 0;
         if (client->has_request &&

@@ -28,9 +28,11 @@ static struct range *find_overlap(const struct cump_ranges *ranges, struct range
 /* `kept` grows to take in `added`, and every other range that it overlaps. */
 static void merge(struct cump_ranges *ranges, struct range *kept, struct range added)
 {
-    struct range *other = NULL;
-    while ((other = find_overlap(ranges, (struct range){added.start, kept->start})) ||
-           (other = find_overlap(ranges, (struct range){kept->end, added.end}))) {
+    for (;;) {
+        struct range *other = find_overlap(ranges, (struct range){added.start, kept->start});
+        other = other ? other : find_overlap(ranges, (struct range){kept->end, added.end});
+        if (!other)
+            break;
         added = (struct range){CUMP_MIN(added.start, other->start), CUMP_MAX(added.end, other->end)};
         tdelete(other, &ranges->tree, compare);
         free(other);

@@ -145,7 +145,10 @@ static void see_to_parked(void)
     int64_t oldest = CUMP_FOREVER;
     bool may_fence = true;
     for (struct cump_release **link = &parked, *release; (release = *link);) {
-        if (may_fence && !release->needs_drain && (may_fence = release->ops->fence(release))) {
+        bool is_tried = may_fence && !release->needs_drain;
+        if (is_tried)
+            may_fence = release->ops->fence(release);
+        if (is_tried && may_fence) {
             *link = release->next;
             unpark(release);
         } else {
@@ -177,12 +180,14 @@ void cump_release_collect(enum cump_effort effort)
         collect(effort == CUMP_THOROUGH);
 }
 
+static void drop_hold(const struct cump_release *release)
+{
+    cump_hold_drop(release->hold);
+    cump_graph_settle();
+}
+
 static void end(struct cump_release *release)
 {
-    if (release->hold) {
-        cump_hold_drop(release->hold);
-        cump_graph_settle();
-    }
     if (release->keepalive)
         push(&releases.returned, release);
     else
@@ -197,11 +202,14 @@ int cump_release_lock(struct cump_wait *wait)
         return status;
     for (struct cump_release *release = take_all(&releases.due), *next; release; release = next) {
         next = release->next;
+        if (release->hold)
+            drop_hold(release);
         end(release);
     }
     for (cump_ref loan; (loan = CUMP_MEMBER_AT(cump_self)->ended_loans.first);) {
         struct cump_release *release = CUMP_LOAN_AT(loan)->release;
         count(release, -1);
+        drop_hold(release);
         end(release);
     }
     return CUMP_OK;

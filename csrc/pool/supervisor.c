@@ -257,12 +257,17 @@ static int succeed(struct cump_supervisor *supervisor, size_t i, struct cump_wai
 
     uint32_t index = seat->child.index;
     status = supervisor->ops->bury(supervisor->context, &seat->child, verdict);
-    if (status == CUMP_OK && (status = cump_release_lock(wait)) == CUMP_OK) {
+    if (status == CUMP_OK)
+        status = cump_release_lock(wait);
+    if (status == CUMP_OK) {
         cump_worker_bury(cump_lease_ref(seat->child.worker), 0);
         cump_graph_unlock();
     }
     vacate(supervisor, i);
-    if (status == CUMP_OK && is_replaced && (status = add_seat(supervisor, index, false)) == CUMP_OK)
+    if (status < 0 || !is_replaced)
+        return status;
+    status = add_seat(supervisor, index, false);
+    if (status == CUMP_OK)
         supervisor->seats[supervisor->count - 1].attempt = attempt;
     return status;
 }

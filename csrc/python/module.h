@@ -100,7 +100,7 @@ void cump_call_end(struct cump_call *call);
 #define CUMP_RUN(call, status, work)      \
     do {                                  \
         (status) = cump_call_begin(call); \
-        if ((status) == CUMP_OK)          \
+        if ((status) >= CUMP_OK)          \
             (status) = (work);            \
         cump_call_end(call);              \
     } while (0)

@@ -89,11 +89,12 @@ static bool replace_deleter(struct cump_torch_storage *fields, deleter *expected
 static struct cump_deferral *defer(struct cump_torch_storage *fields)
 {
     struct cump_deferral wanted = {.context = CUMP_LOAD(fields->context), .free = CUMP_LOAD(fields->free)};
-    struct cump_deferral *deferral = NULL;
+    bool is_deferred = wanted.free == free_later;
+    struct cump_deferral *deferral = wanted.context && !is_deferred ? malloc(sizeof *deferral) : NULL;
     pthread_mutex_lock(&deferrals_lock);
-    if (wanted.free == free_later) {
+    if (is_deferred) {
         deferral = find_deferral(wanted.context);
-    } else if (wanted.context && (deferral = malloc(sizeof *deferral))) {
+    } else if (deferral) {
         *deferral = wanted;
         struct cump_deferral **entered = (struct cump_deferral **)tsearch(deferral, &deferrals, compare);
         bool is_new = entered && *entered == deferral;

@@ -125,7 +125,9 @@ int new_loan(struct cump_lease **lease, void *keepalive)
     struct cump_loan_terms terms = {.lender = cump_record_id(cump_self)};
     struct cump_release *release = malloc(sizeof *release);
     cump_ref hold = 0;
-    int status = release ? cump_lease_begin(lease, PATIENTLY) : cump_status_of_errno("malloc");
+    if (!release)
+        return cump_status_of_errno("malloc");
+    int status = cump_lease_begin(lease, PATIENTLY);
     if (status == CUMP_OK) {
         status = cump_loan_create(&terms, release, &hold);
         status = cump_lease_finish(status, hold, lease, PATIENTLY);

@@ -14,8 +14,8 @@ void cump_pool_end(cump_ref pool, cump_ref failure, bool has_failed)
 static void step_pool(cump_ref pool)
 {
     const struct cump_pool *record = CUMP_POOL_AT(pool);
-    for (cump_ref task; record->flags & CUMP_POOL_ENDED && (task = record->tasks.first);
-         cump_ledger_commit()) {
+    for (; record->flags & CUMP_POOL_ENDED && record->tasks.first; cump_ledger_commit()) {
+        cump_ref task = record->tasks.first;
         struct cump_task *ended = CUMP_TASK_AT(task);
         if (record->flags & CUMP_POOL_FAILED)
             CUMP_SET(ended->blamed, record->owner);

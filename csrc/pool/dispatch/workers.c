@@ -158,8 +158,8 @@ static bool may_be_retried(const struct cump_task *task)
 static void step_worker(cump_ref worker)
 {
     const struct cump_worker *record = CUMP_WORKER_AT(worker);
-    for (cump_ref task; record->flags & CUMP_WORKER_BURIED && (task = record->running.last);
-         cump_ledger_commit()) {
+    for (; record->flags & CUMP_WORKER_BURIED && record->running.last; cump_ledger_commit()) {
+        cump_ref task = record->running.last;
         struct cump_task *orphan = CUMP_TASK_AT(task);
         if (may_be_retried(orphan)) {
             CUMP_SET(orphan->retries_left, orphan->retries_left - 1);
