@@ -8,6 +8,8 @@ if _find_spec("cump._core") is None:
         "or import an installed cump from another folder."
     )
 
+from cump._actors.actor import Actor
+from cump._actors.methods import batched
 from cump._errors import (
     DeviceError,
     DomainError,
@@ -29,10 +31,13 @@ from cump._transport.memory import empty_cache, stats
 from cump._transport.queues import Queue
 from cump._transport.shared import empty, is_shared, record_stream, share_
 from cump._transport.waiting import wait
+from cump._weights.resident import evict, resident
+from cump._weights.stream import WeightStream
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Actor",
     "Broadcast",
     "DeviceError",
     "DomainError",
@@ -45,12 +50,16 @@ __all__ = [
     "Queue",
     "ShutDown",
     "Subscription",
+    "WeightStream",
     "WorkerDied",
+    "batched",
     "connect",
     "empty",
     "empty_cache",
+    "evict",
     "is_shared",
     "record_stream",
+    "resident",
     "share_",
     "spawn",
     "stats",

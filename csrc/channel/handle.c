@@ -122,7 +122,15 @@ static int command_queue(const struct cump_lease *lease, enum cump_command comma
     uint32_t flags = CUMP_HOLD_AT(lease->hold)->flags;
     if (command == CUMP_DO_TASK_DONE)
         return finish_task(CUMP_QUEUE_AT(queue));
-    if (command == CUMP_DO_SHUT_DOWN)
+    if (command == CUMP_DO_DISCARD)
+        return cump_queue_discard_first(queue) ? CUMP_OK : CUMP_GONE;
+    if (command == CUMP_DO_CLAIM && (CUMP_QUEUE_AT(queue)->claims || CUMP_QUEUE_AT(queue)->count))
+        return CUMP_GONE;
+    if (command == CUMP_DO_CLAIM)
+        cump_hold_change_flags(lease->hold, CUMP_HOLD_CLAIM, 0);
+    else if (command == CUMP_DO_UNCLAIM)
+        cump_hold_change_flags(lease->hold, 0, CUMP_HOLD_CLAIM);
+    else if (command == CUMP_DO_SHUT_DOWN)
         cump_queue_shut_down(queue);
     else if (command == CUMP_DO_PRESUME_PRODUCER && cump_queue_takes_puts(queue))
         cump_hold_change_flags(lease->hold, CUMP_HOLD_PRODUCER, 0);
@@ -194,5 +202,15 @@ int cump_handle_await(struct cump_lease *lease, struct cump_wait *wait)
         for (uint32_t sets = flag->sets; status == CUMP_OK && !flag->is_set && flag->sets == sets;)
             status = cump_await_condition(&flag->condition, false, &since, wait);
     }
+    return status < 0 ? status : cump_graph_finish(CUMP_OK);
+}
+
+int cump_handle_await_end(cump_id object, struct cump_wait *wait)
+{
+    struct cump_condition silence = {0};
+    int64_t since = 0;
+    int status = cump_release_lock(wait);
+    while (status == CUMP_OK && cump_record_is_live(object))
+        status = cump_await_condition(&silence, true, &since, wait);
     return status < 0 ? status : cump_graph_finish(CUMP_OK);
 }

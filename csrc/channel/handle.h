@@ -25,6 +25,9 @@ enum cump_command {
     CUMP_DO_HAND_OVER,     /* a subscription that is about to travel does not end with this handle */
     CUMP_DO_OFFER,         /* the same, where it travels to several, of whom one is to read it */
     CUMP_DO_UNSUBSCRIBE,   /* ends it, unless another process holds it and this one never read it */
+    CUMP_DO_CLAIM,         /* an empty queue that nobody has claimed, or else CUMP_GONE */
+    CUMP_DO_UNCLAIM,
+    CUMP_DO_DISCARD, /* a queue's first message, or else CUMP_GONE */
     CUMP_DO_SET,
     CUMP_DO_CLEAR,
     CUMP_COMMANDS
@@ -37,6 +40,9 @@ struct cump_handle_state {
     bool is_full, is_shut_down;
 };
 int cump_handle_read(struct cump_lease *lease, struct cump_handle_state *state, struct cump_wait *wait);
+
+/* Waits until nothing holds an object any more. */
+int cump_handle_await_end(cump_id object, struct cump_wait *wait);
 
 /* Waits until a flag is or has been set, or until a queue has no unfinished task. */
 int cump_handle_await(struct cump_lease *lease, struct cump_wait *wait);

@@ -414,6 +414,14 @@ void cump_queue_deliver(cump_ref entry)
     remove_entry(entry);
 }
 
+bool cump_queue_discard_first(cump_ref queue)
+{
+    cump_ref entry = cump_object_at(queue)->first_hold;
+    if (entry)
+        remove_entry(entry);
+    return entry != 0;
+}
+
 int cump_queue_put_back(cump_ref queue, cump_ref message)
 {
     cump_ref entry = 0;
@@ -457,6 +465,8 @@ static void count_hold(const struct cump_hold *hold, int step)
         if (step > 0 && queue->producers == 1 && queue->deaths.count)
             cump_queue_wake_readers(hold->target); /* a death may no longer be news */
     }
+    if (hold->flags & CUMP_HOLD_CLAIM)
+        CUMP_SET(queue->claims, queue->claims + step);
     if (hold->flags & CUMP_HOLD_BYSTANDER)
         CUMP_SET(queue->bystanders, queue->bystanders + step);
     else if (step < 0 && queue->broadcast)
@@ -466,6 +476,8 @@ static void count_hold(const struct cump_hold *hold, int step)
 static void drop_hold(const struct cump_hold *hold)
 {
     cump_producer_leave(hold);
+    if (hold->flags & CUMP_HOLD_CLAIM && has_flag(CUMP_QUEUE_AT(hold->target), CUMP_QUEUE_ACTOR))
+        cump_queue_discard_first(hold->target);
     if (hold->flags & CUMP_HOLD_READER)
         cump_queue_unsubscribe(hold->target);
 }

@@ -60,6 +60,9 @@ int cump_queue_put_back(cump_ref queue, cump_ref message);
  * CUMP_OK if it should. `told` is how many deaths it knows of, or NULL if it does not care. */
 int cump_queue_verdict(cump_ref queue, cump_ref reader, const uint32_t *told);
 
+/* Says whether there was a message. */
+bool cump_queue_discard_first(cump_ref queue);
+
 /* Counts a message that will never be read. */
 void cump_queue_count_loss(cump_ref queue);
 

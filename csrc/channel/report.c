@@ -57,7 +57,9 @@ int cump_report_make(struct cump_report *report, struct cump_wait *wait)
     uint32_t queues = cump_ledger->tables[CUMP_QUEUE].used;
     report->members = calloc(members + 1, sizeof *report->members);
     report->queues = calloc(queues + 1, sizeof *report->queues);
-    if (!report->members || !report->queues)
+    uint32_t pools = cump_ledger->tables[CUMP_POOL].used;
+    report->pools = calloc(pools + 1, sizeof *report->pools);
+    if (!report->members || !report->queues || !report->pools)
         return cump_graph_finish(CUMP_FAIL(CUMP_NO_MEMORY, "malloc failed"));
 
     for (; report->arena_count < cump_ledger->arena_count; report->arena_count++) {
@@ -75,6 +77,11 @@ int cump_report_make(struct cump_report *report, struct cump_wait *wait)
     for (uint32_t index = 0; index < queues; index++)
         if (cump_record_is_live(cump_record_id(cump_ref_make(CUMP_QUEUE, index))))
             add_queue(report, cump_ref_make(CUMP_QUEUE, index));
+    for (uint32_t index = 0; index < pools; index++) {
+        cump_id id = cump_record_id(cump_ref_make(CUMP_POOL, index));
+        if (cump_record_is_live(id) && !(cump_ledger->pools[index].flags & CUMP_POOL_ENDED))
+            report->pools[report->pool_count++] = (struct cump_pool_report){id, cump_ledger->pools[index]};
+    }
     return cump_graph_finish(CUMP_OK);
 }
 
@@ -82,4 +89,5 @@ void cump_report_free(struct cump_report *report)
 {
     free(report->members);
     free(report->queues);
+    free(report->pools);
 }

@@ -15,17 +15,23 @@ struct cump_queue_report {
     struct cump_queue_options options;
 };
 
+struct cump_pool_report {
+    cump_id id;
+    struct cump_pool record;
+};
+
 struct cump_member_report {
     int32_t pid;
     uint64_t held_bytes[CUMP_MAX_ARENAS];
 };
 
 struct cump_report {
-    uint32_t arena_count, queue_count, member_count;
+    uint32_t arena_count, queue_count, member_count, pool_count;
     uint64_t tickets;
     struct cump_arena_report arenas[CUMP_MAX_ARENAS];
     struct cump_queue_report *queues;
     struct cump_member_report *members;
+    struct cump_pool_report *pools;
 };
 
 /* Free the report whether or not this succeeds. */

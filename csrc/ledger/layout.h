@@ -136,6 +136,7 @@ enum {
     CUMP_HOLD_HAS_READ = 128, /* of a queue */
     CUMP_HOLD_MAIN = 256,     /* of a pool's or a worker's owner, or a stream's or a mailbox's caller */
     CUMP_HOLD_LENDER = 512,   /* of a loan, until its lender has seen that it has no other */
+    CUMP_HOLD_CLAIM = 512,    /* of a named queue, by the one process that may put its single message */
 };
 
 struct cump_hold {
@@ -181,6 +182,8 @@ enum {
     CUMP_QUEUE_OFFERED =
         128,                /* a subscription that several were given, for the first of them that reads it */
     CUMP_QUEUE_TAKEN = 256, /* and one has */
+    CUMP_QUEUE_ACTOR = 512, /* its message is an actor's handle, and goes when the claim does */
+    CUMP_QUEUE_RESIDENT = 1024, /* its message is a resident model */
 };
 
 struct cump_queue_options {
@@ -216,6 +219,7 @@ struct cump_queue {
     struct cump_deaths deaths;
     uint32_t bystanders;               /* holds on a subscription that have CUMP_HOLD_BYSTANDER */
     int64_t let_go_at;                 /* ns; when one of its other holds last went */
+    uint32_t claims;                   /* holds that have CUMP_HOLD_CLAIM: 0 or 1 */
     uint32_t unreported_losses;        /* the next reader warns of these */
     uint64_t count, bytes;             /* published and undelivered */
     uint64_t reserved, reserved_bytes; /* admitted, and still being written */
@@ -449,7 +453,8 @@ enum cump_size_class {
     CUMP_CLASS_HUGE, /* one block to a segment */
     CUMP_SIZE_CLASSES,
     CUMP_CLASS_FOREIGN = CUMP_SIZE_CLASSES, /* another library's shared file: one block, never reused */
-    CUMP_CLASS_DESCRIPTOR,                  /* likewise, but a pipe or the like, which is never mapped */
+    CUMP_CLASS_SEALED,     /* likewise; its maker fills it, and after that nobody's writes reach it */
+    CUMP_CLASS_DESCRIPTOR, /* likewise, but a pipe or the like, which is never mapped */
 };
 
 /* The keeper alone takes and frees these. It writes the first four fields, `generation` last, before it

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "flight.h"
 #include "index.h"
@@ -204,6 +205,10 @@ void cump_lease_release(struct cump_lease *lease)
     if (!lease || CUMP_ADD(lease->users, -1) > 0)
         return;
     pthread_mutex_lock(&leases.lock);
+    /* A process that attaches again is to find the original, and not its own writes. */
+    if (lease->is_indexed && lease->memory == &cump_host_memory && lease->mapping &&
+        lease->mapping->is_sealed)
+        madvise(lease->base, lease->size, MADV_DONTNEED);
     cump_index_remove(lease);
     *(lease->previous ? &lease->previous->next : &leases.first) = lease->next;
     if (lease->next)

@@ -104,6 +104,7 @@ static void enter(struct cump_mapping fresh)
         slot->memory = fresh.memory;
         slot->pinned_by = NULL;
         slot->peers = fresh.peers;
+        slot->is_sealed = fresh.is_sealed;
         slot->is_populated = fresh.is_populated;
         CUMP_STORE(slot->segment, fresh.segment);
     }
@@ -151,7 +152,8 @@ int cump_mapping_open(cump_id segment, struct cump_wait *wait)
     if (record.size == 0)
         return CUMP_FAIL(CUMP_GONE, "that segment has been retired");
 
-    struct cump_mapping mapping = {.segment = segment, .size = record.size};
+    struct cump_mapping mapping = {
+        .segment = segment, .size = record.size, .is_sealed = record.size_class == CUMP_CLASS_SEALED};
     struct cump_packet packet = {.code = CUMP_GET_SEGMENT, .values = {segment}};
     int fd = -1;
     status = cump_memory_of_arena(record.arena, &mapping.memory);
@@ -193,6 +195,19 @@ int cump_mapping_create(struct cump_memory *memory, uint64_t size, enum cump_siz
         else
             memory->ops->unmap(&mapping);
     }
+    close(fd);
+    return status;
+}
+
+int cump_mapping_seal(struct cump_mapping *mapping, struct cump_wait *wait)
+{
+    struct cump_packet packet = {.code = CUMP_GET_SEGMENT, .values = {mapping->segment}};
+    int fd = -1;
+    int status = cump_member_ask(&packet, -1, &fd, wait);
+    if (status < 0)
+        return status;
+    mapping->is_sealed = true;
+    status = mapping->memory->ops->seal(mapping, fd);
     close(fd);
     return status;
 }

@@ -16,6 +16,7 @@ struct cump_mapping {
     uint64_t size;
     struct cump_memory *memory;
     struct cump_memory *pinned_by; /* the GPU that page-locked this host mapping */
+    bool is_sealed;                /* read-only on a GPU, and copy-on-write on the host */
     bool is_populated;             /* atomic: see cump_mapping_populate */
     uint64_t peers;                /* the ordinals of the other GPUs that can reach a GPU's mapping */
 };
@@ -25,6 +26,8 @@ struct cump_memory_ops {
     int (*create)(struct cump_memory *memory, uint64_t *size);
     int (*map)(struct cump_mapping *mapping, int fd, bool is_new);
     void (*unmap)(const struct cump_mapping *mapping);
+    /* Makes a mapping, in place, as `map` would have made a sealed one. */
+    int (*seal)(const struct cump_mapping *mapping, int fd);
 
     /* The rest is for a device only. */
 
@@ -82,6 +85,9 @@ void cump_mapping_populate(struct cump_mapping *mapping);
 /* Makes and maps a segment, and gives it to the keeper. The caller installs it. */
 int cump_mapping_create(struct cump_memory *memory, uint64_t size, enum cump_size_class size_class,
                         cump_id *segment, struct cump_wait *wait);
+
+/* For the maker of a sealed segment, once it is filled. */
+int cump_mapping_seal(struct cump_mapping *mapping, struct cump_wait *wait);
 
 /* Unmaps the segments that have been retired. */
 void cump_mappings_sweep(void);

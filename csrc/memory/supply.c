@@ -182,31 +182,50 @@ int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_le
     return status;
 }
 
+/* Makes a new segment's only block. */
+static int hold_whole(cump_id segment, uint64_t size, struct cump_lease **lease, struct cump_wait *wait)
+{
+    cump_ref block = 0;
+    cump_ref hold = 0;
+    int status = cump_lease_begin(lease, wait);
+    if (status < 0)
+        return status;
+    status = cump_segment_install(segment, size, &block);
+    if (status == CUMP_OK)
+        status = cump_hold_take(cump_self, block, 0, &hold);
+    if (status == CUMP_OK)
+        cump_lease_bind(*lease, hold);
+    if (cump_graph_finish(status) < 0) {
+        cump_lease_free(*lease);
+        *lease = NULL;
+    }
+    return status;
+}
+
 int cump_supply_foreign(int fd, uint64_t size, enum cump_size_class size_class, struct cump_lease **lease,
                         struct cump_wait *wait)
 {
     struct cump_packet packet = {.code = CUMP_ADD_SEGMENT, .values = {size, CUMP_HOST_ARENA, size_class}};
-    cump_ref block = 0;
-    cump_ref hold = 0;
-    *lease = cump_lease_new();
-    if (!*lease)
-        return CUMP_NO_MEMORY;
     int status = cump_member_ask(&packet, fd, NULL, wait);
     if (status == CUMP_OK)
-        status = cump_release_lock(wait);
-    if (status == CUMP_OK) {
-        status = cump_segment_install(packet.values[0], size, &block);
-        if (status == CUMP_OK)
-            status = cump_hold_take(cump_self, block, 0, &hold);
-        if (status == CUMP_OK)
-            cump_lease_bind(*lease, hold);
-        cump_graph_finish(status);
-    }
-    if (status < 0) {
-        cump_lease_free(*lease);
-        *lease = NULL;
-        return status;
-    }
-    cump_lease_list(*lease);
-    return CUMP_OK;
+        status = hold_whole(packet.values[0], size, lease, wait);
+    if (status == CUMP_OK)
+        cump_lease_list(*lease);
+    return status;
+}
+
+int cump_supply_sealed(struct cump_memory *memory, uint64_t bytes, struct cump_lease **lease,
+                       struct cump_wait *wait)
+{
+    cump_id segment = 0;
+    int status = cump_graph_lock(wait);
+    if (status == CUMP_OK)
+        status = cump_graph_finish(cump_memory_enrol(memory));
+    if (status == CUMP_OK)
+        status = cump_mapping_create(memory, bytes, CUMP_CLASS_SEALED, &segment, wait);
+    if (status == CUMP_NO_MEMORY && (status = cump_supply_make_room(wait)) == CUMP_OK)
+        status = cump_mapping_create(memory, bytes, CUMP_CLASS_SEALED, &segment, wait);
+    if (status == CUMP_OK)
+        status = hold_whole(segment, bytes, lease, wait);
+    return status < 0 ? status : cump_lease_activate(lease, wait);
 }

@@ -17,6 +17,10 @@ int cump_supply_lease(struct cump_memory *memory, uint64_t bytes, struct cump_le
 int cump_supply_foreign(int fd, uint64_t size, enum cump_size_class size_class, struct cump_lease **lease,
                         struct cump_wait *wait);
 
+/* A block with a segment of its own, for the caller to fill and then seal: see cump_mapping_seal. */
+int cump_supply_sealed(struct cump_memory *memory, uint64_t bytes, struct cump_lease **lease,
+                       struct cump_wait *wait);
+
 /* Returns every idle segment of the domain to the system. Only need takes those that queues reserve. */
 int cump_supply_trim(bool is_in_need, struct cump_wait *wait);
 

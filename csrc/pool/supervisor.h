@@ -32,7 +32,8 @@ enum cump_verdict {
 
 /* An error from any of these ends the supervisor. */
 struct cump_supervisor_ops {
-    /* CUMP_LIMIT asks for another try later, when descriptors or memory may be back. */
+    /* CUMP_LIMIT asks for another try later, when descriptors or memory may be back. CUMP_GONE gives up a
+     * successor, which it has buried. */
     int (*start)(void *context, struct cump_child *child);
 
     /* 1 if it has ended, or does within `patience`; else 0. */

@@ -40,7 +40,7 @@ static int dress(struct cump_state *state, PyObject *tensor, uint8_t flags)
 {
     if (flags & CUMP_PART_REQUIRES_GRAD && PyObject_SetAttr(tensor, state->requires_grad, Py_True) < 0)
         return -1;
-    return flags & CUMP_PART_PARAMETER ? PyObject_SetAttr(tensor, state->__class__, state->Parameter) : 0;
+    return flags & CUMP_PART_PARAMETER ? PyObject_SetAttr(tensor, state->class_attribute, state->Parameter) : 0;
 }
 
 static PyObject *build_bytes(const struct cump_placed *placed)

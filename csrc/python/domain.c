@@ -102,6 +102,19 @@ static PyObject *redeem_handle(PyObject *module, PyObject *args)
     return handle_or_raise(module, status, lease);
 }
 
+/* await_end(object, timeout) -> whether nothing holds it any more */
+static PyObject *await_end(PyObject *module, PyObject *args)
+{
+    struct cump_call call;
+    unsigned long long object = 0;
+    PyObject *timeout = NULL;
+    int status;
+    if (!PyArg_ParseTuple(args, "KO", &object, &timeout) || cump_call_prepare(&call, timeout) < 0)
+        return NULL;
+    CUMP_RUN(&call, status, cump_handle_await_end(object, &call.wait));
+    return cump_py_false_if_timed_out(PyModule_GetState(module), status);
+}
+
 /* exists(object): whether anything still holds it. This takes no lock, so the collector may ask. */
 static PyObject *exists(PyObject *module, PyObject *argument)
 {
@@ -230,9 +243,19 @@ static PyObject *describe_queue(const struct cump_report *report, uint32_t i)
     const struct cump_queue_report *queue = &report->queues[i];
     uint32_t flags = queue->options.flags;
     const char *kind = flags & CUMP_QUEUE_SUBSCRIPTION ? "subscription" : "queue";
+    if (flags & (CUMP_QUEUE_ACTOR | CUMP_QUEUE_RESIDENT))
+        kind = flags & CUMP_QUEUE_ACTOR ? "actor" : "resident";
     return Py_BuildValue("(KysKKKKKK)", queue->id, queue->options.label,
                          flags & CUMP_QUEUE_BROADCAST ? "broadcast" : kind, queue->size, queue->bytes,
                          queue->options.maxsize, queue->puts, queue->gets, queue->dropped);
+}
+
+static PyObject *describe_pool(const struct cump_report *report, uint32_t i)
+{
+    const struct cump_pool *pool = &report->pools[i].record;
+    return Py_BuildValue("(KyiIIKKKKKK)", report->pools[i].id, pool->options.label, pool->owner,
+                         pool->options.size, pool->ready_workers, pool->unfinished - pool->running,
+                         pool->running, pool->finished, pool->started, pool->batches, pool->restarts);
 }
 
 static PyObject *describe_member(const struct cump_report *report, uint32_t i)
@@ -270,7 +293,9 @@ static PyObject *make_report(PyObject *module, PyObject *unused)
         PyObject *arenas = describe_all(&report, report.arena_count, describe_arena);
         PyObject *queues = describe_all(&report, report.queue_count, describe_queue);
         PyObject *members = describe_all(&report, report.member_count, describe_member);
-        result = Py_BuildValue("(iKNNN)", cump_ledger->keeper_pid, report.tickets, arenas, queues, members);
+        PyObject *pools = describe_all(&report, report.pool_count, describe_pool);
+        result = Py_BuildValue("(iKNNNN)", cump_ledger->keeper_pid, report.tickets, arenas, queues, members,
+                               pools);
     }
     cump_report_free(&report);
     return result;
@@ -317,6 +342,7 @@ PyMethodDef cump_domain_functions[] = {
     {"keep_descriptor", keep_descriptor, METH_O, NULL},
     {"new_flag", new_flag, METH_NOARGS, NULL},
     {"redeem_handle", redeem_handle, METH_VARARGS, NULL},
+    {"await_end", await_end, METH_VARARGS, NULL},
     {"exists", exists, METH_O, NULL},
     {"new_stand_in", new_stand_in, METH_O, NULL},
     {"give_to_fork", CUMP_FAST(give_to_fork), NULL},

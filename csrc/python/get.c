@@ -217,3 +217,16 @@ PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count)
     cump_arrival_close(&arrival);
     return message;
 }
+
+PyObject *cump_py_peek(PyObject *self, PyObject *timeout)
+{
+    struct cump_arrival arrival = {
+        .receipt = {.queue = ((struct cump_py_handle *)self)->lease, .is_peek = true}};
+    struct cump_call call;
+    bool is_interrupted = false;
+    if (cump_call_prepare(&call, timeout) < 0)
+        return NULL;
+    PyObject *message = take(cump_state_of(self), &arrival, &call, &is_interrupted);
+    cump_arrival_close(&arrival);
+    return message;
+}

@@ -71,6 +71,7 @@ PyObject *cump_py_issue_ticket(PyObject *self, PyObject *stand_in)
     return status < 0 ? cump_raise(cump_state_of(self), status, NULL) : PyLong_FromUnsignedLongLong(ticket);
 }
 
+/* False where that was not possible, as the command says. */
 static PyObject *command(PyObject *self, PyObject *argument)
 {
     struct cump_call call = CUMP_CALL_FOREVER;
@@ -79,7 +80,16 @@ static PyObject *command(PyObject *self, PyObject *argument)
     if (PyErr_Occurred())
         return NULL;
     CUMP_RUN(&call, status, cump_handle_command(lease_of(self), (enum cump_command)which, &call.wait));
-    return cump_none_or_raise(cump_state_of(self), status);
+    if (status < 0 && status != CUMP_GONE)
+        return cump_raise(cump_state_of(self), status, NULL);
+    return PyBool_FromLong(status == CUMP_OK);
+}
+
+static PyObject *keep_private(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    lease_of(self)->is_private = true;
+    return Py_NewRef(self);
 }
 
 static PyObject *read_state(PyObject *self, PyObject *unused)
@@ -177,6 +187,8 @@ static PyMethodDef methods[] = {
     {"read", read_state, METH_NOARGS, NULL},
     {"wait", wait_until_done, METH_O, NULL},
     {"fetch_descriptor", fetch_descriptor, METH_NOARGS, NULL},
+    {"peek", cump_py_peek, METH_O, NULL},
+    {"keep_private", keep_private, METH_NOARGS, NULL},
     {"subscribe", subscribe, METH_NOARGS, NULL},
     {"issue_ticket", cump_py_issue_ticket, METH_O, NULL},
     {0},

@@ -24,6 +24,11 @@ static const struct {
     {"HAND_OVER", CUMP_DO_HAND_OVER},
     {"OFFER", CUMP_DO_OFFER},
     {"UNSUBSCRIBE", CUMP_DO_UNSUBSCRIBE},
+    {"CLAIM", CUMP_DO_CLAIM},
+    {"UNCLAIM", CUMP_DO_UNCLAIM},
+    {"DISCARD", CUMP_DO_DISCARD},
+    {"ACTOR", CUMP_QUEUE_ACTOR},
+    {"RESIDENT", CUMP_QUEUE_RESIDENT},
     {"SET", CUMP_DO_SET},
     {"CLEAR", CUMP_DO_CLEAR},
     {"BECOME_READER", CUMP_DO_BECOME_READER},
@@ -109,7 +114,7 @@ static int exec_module(PyObject *module)
     struct cump_state *state = PyModule_GetState(module);
     PyMethodDef *tables[] = {cump_domain_functions, cump_span_functions,    cump_stream_functions,
                              cump_launch_functions, cump_storage_functions, cump_pool_functions,
-                             cump_tensor_functions};
+                             cump_tensor_functions, cump_bucket_functions};
     const struct {
         PyType_Spec *spec;
         PyTypeObject **type;
@@ -140,7 +145,8 @@ static int exec_module(PyObject *module)
         if (!*slot_of(state, &names[i]))
             return -1;
     }
-    return set_up_process();
+    state->class_attribute = PyUnicode_InternFromString("__class__");
+    return state->class_attribute ? set_up_process() : -1;
 }
 
 static PyMethodDef functions[] = {

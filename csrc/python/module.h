@@ -50,12 +50,13 @@
     X(tensor_checks)
 
 #define CUMP_NAMES(X) \
-    X(dtype) X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in) X(__class__)
+    X(dtype) X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {
     CUMP_HOOKS(CUMP_OBJECT_FIELD)
     CUMP_NAMES(CUMP_OBJECT_FIELD)
+    PyObject *class_attribute; /* "__class__" */
     PyTypeObject *handle_type, *span_type, *packer_type, *guard_type, *parcel_type, *wait_set_type;
     PyTypeObject *pool_type, *mailbox_type, *worker_type, *task_type, *supervisor_type;
     bool has_sweeper, has_torch_cuda;
@@ -189,6 +190,9 @@ struct cump_lease *cump_py_parcel_place(PyObject *parcel);
 /* get.c */
 PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count);
 
+/* Handle.peek(timeout): the next message, which stays in its queue. */
+PyObject *cump_py_peek(PyObject *self, PyObject *timeout);
+
 /* Builds the object of a message that is in no queue, or None if `open` finds no message. */
 typedef int cump_opener(struct cump_lease *lease, struct cump_receipt *receipt, struct cump_wait *wait);
 PyObject *cump_py_open(PyObject *self, PyObject *device, cump_opener *open);
@@ -198,6 +202,6 @@ void cump_py_current_streams(int ordinal, struct cump_current_streams *streams);
 int cump_py_torch_stream(int ordinal, void **stream);
 extern PyMethodDef cump_stream_functions[];
 
-extern PyMethodDef cump_domain_functions[], cump_launch_functions[];
+extern PyMethodDef cump_bucket_functions[], cump_domain_functions[], cump_launch_functions[];
 
 #endif

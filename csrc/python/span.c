@@ -144,6 +144,25 @@ static PyObject *page_lock(PyObject *self, PyObject *argument)
     return status < 0 ? cump_raise(cump_state_of(self), status, NULL) : PyBool_FromLong(status);
 }
 
+/* For a span that was allocated to be sealed. */
+static PyObject *seal(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    struct cump_call call = CUMP_CALL_FOREVER;
+    int status;
+    if (require_mapped(self) < 0)
+        return NULL;
+    CUMP_RUN(&call, status, cump_mapping_seal(span_of(self)->handle.lease->mapping, &call.wait));
+    return cump_none_or_raise(cump_state_of(self), status);
+}
+
+static PyObject *get_is_sealed(PyObject *self, void *closure)
+{
+    (void)closure;
+    const struct cump_lease *lease = span_of(self)->handle.lease;
+    return PyBool_FromLong(lease && lease->mapping && lease->mapping->is_sealed);
+}
+
 static PyObject *await_stream(PyObject *self, PyObject *unused)
 {
     (void)unused;
@@ -173,6 +192,7 @@ static PyMethodDef methods[] = {
     {"mark_shared", mark_shared, METH_NOARGS, NULL},
     {"record_stream", record_stream, METH_VARARGS, NULL},
     {"await_stream", await_stream, METH_NOARGS, NULL},
+    {"seal", seal, METH_NOARGS, NULL},
     {"page_lock", page_lock, METH_O, NULL},
     {"issue_ticket", cump_py_issue_ticket, METH_O, NULL},
     {0},
@@ -181,6 +201,7 @@ static PyMethodDef methods[] = {
 static PyGetSetDef properties[] = {
     {.name = "id", .get = cump_py_lease_id},
     {.name = "device", .get = get_device},
+    {.name = "is_sealed", .get = get_is_sealed},
     {.name = "is_shared", .get = get_is_shared},
     {0},
 };
@@ -230,7 +251,9 @@ static PyObject *locate(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static int supply_shared(int device, uint64_t bytes, bool is_shared, struct cump_lease **lease,
+enum use { PASSED, SHARED, SEALED };
+
+static int supply_shared(int device, uint64_t bytes, enum use use, struct cump_lease **lease,
                          struct cump_wait *wait)
 {
     struct cump_memory *memory = NULL;
@@ -238,14 +261,15 @@ static int supply_shared(int device, uint64_t bytes, bool is_shared, struct cump
     if (status == CUMP_OK && memory->ops->open)
         status = memory->ops->open(memory);
     if (status == CUMP_OK)
-        status =
-            cump_gpu_is_direct(memory) ? cump_supply_lease(memory, bytes, lease, wait) : CUMP_UNSUPPORTED;
+        status = cump_gpu_is_direct(memory)
+                     ? (use == SEALED ? cump_supply_sealed : cump_supply_lease)(memory, bytes, lease, wait)
+                     : CUMP_UNSUPPORTED;
     if (status == CUMP_UNSUPPORTED)
         return CUMP_FAIL(CUMP_DEVICE, "CUDA tensors go through host memory here, so none can be shared");
     if (status != CUMP_OK)
         return status;
     cump_gpu_hand_out(*lease);
-    return is_shared ? cump_lease_mark_shared(*lease, (*lease)->base, (*lease)->size) : CUMP_OK;
+    return use == SHARED ? cump_lease_mark_shared(*lease, (*lease)->base, (*lease)->size) : CUMP_OK;
 }
 
 /* allocate(nbytes, device, is_shared): new memory that can go by reference, and if shared does so unasked. */
@@ -256,10 +280,12 @@ static PyObject *allocate(PyObject *module, PyObject *args)
     unsigned long long bytes = 0;
     int device = 0;
     int is_shared = 0;
+    int will_seal = 0;
     int status;
-    if (!PyArg_ParseTuple(args, "Kip", &bytes, &device, &is_shared))
+    if (!PyArg_ParseTuple(args, "Kip|p", &bytes, &device, &is_shared, &will_seal))
         return NULL;
-    CUMP_RUN(&call, status, supply_shared(device, bytes, is_shared, &lease, &call.wait));
+    CUMP_RUN(&call, status,
+             supply_shared(device, bytes, will_seal ? SEALED : (enum use)is_shared, &lease, &call.wait));
     return wrap(module, status, lease, lease ? lease->memory : NULL, lease ? lease->base : NULL, bytes);
 }
 

@@ -1,8 +1,8 @@
 /* Supervisor(pool, mailboxes), with start(crew), run(crew) and close(). The crew's methods are its ops:
  *
- *     start(index, version, worker, is_last_try) -> (process, pid, sentinel), or None to be asked again
- *     reap(process, patience) -> (exit code, has error), or None if it lives
- *     bury(process, verdict)
+ *     start(index, version, worker, is_last_try) -> (process, pid, sentinel), None to be asked again, or
+ * False for a successor that is given up reap(process, patience) -> (exit code, has error), or None if it
+ * lives bury(process, verdict)
  */
 #include "module.h"
 
@@ -26,9 +26,11 @@ static int start_locked(struct supervisor *self, struct cump_child *child)
         PyObject_CallMethod(self->crew, "start", "IINi", child->index, child->version,
                             cump_py_handle_new(cump_state_of(self), child->worker), (int)child->is_last_try);
     int status = result == Py_None ? CUMP_LIMIT : CUMP_INTERRUPTED;
-    if (result && result != Py_None &&
-        PyArg_ParseTuple(result, "Oii", &process, &child->pid, &child->sentinel) &&
-        PySet_Add(self->processes, process) == 0) {
+    if (result == Py_False)
+        status = CUMP_GONE;
+    else if (result && result != Py_None &&
+             PyArg_ParseTuple(result, "Oii", &process, &child->pid, &child->sentinel) &&
+             PySet_Add(self->processes, process) == 0) {
         child->process = process;
         status = CUMP_OK;
     }

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 import cump
-from cump._cli import demo, doctor, top
+from cump._cli import demo, doctor, hold, top
 from cump._cli.common import CommandError
 
-_COMMANDS = {"demo": demo, "doctor": doctor, "top": top}
+_COMMANDS = {"demo": demo, "doctor": doctor, "hold": hold, "top": top}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -204,8 +204,20 @@ class _TaskPickling(MessagePickling):
             os.close(descriptor)
 
 
+class Deferred:
+    """Among a worker's arguments it stands for a value that is still to come."""
+
+    __slots__ = ()
+
+    def _reduce_to_result(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
 class TaskPickler(_TaskPickling, ToWorker):
     """For messages from a parent to its workers."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        return obj._reduce_to_result() if issubclass(type(obj), Deferred) else super().reducer_override(obj)
 
 
 class HostArgumentsPickler(TaskPickler):

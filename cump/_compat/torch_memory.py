@@ -53,6 +53,18 @@ def alias(pointer: int, nbytes: int, device: torch.device) -> Storage:
     return _torch._C._construct_storage_from_data_pointer(pointer, device, nbytes)
 
 
+def untyped(value: object) -> tuple[Storage, torch.dtype | None] | None:
+    """The storage and dtype of what a tensor's pickle has in place of its bytes; None for any other value."""
+    if isinstance(value, torch.storage.TypedStorage):
+        return value._untyped_storage, value.dtype
+    return (value, None) if isinstance(value, torch.UntypedStorage) else None
+
+
+def typed(storage: Storage, dtype: torch.dtype | None) -> Any:
+    """The reverse. torch.load gives a typed one even for an untyped one, and the rebuilders count on that."""
+    return _torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype or torch.uint8, _internal=True)
+
+
 def swap_memory(storage: Storage, other: Storage) -> None:
     """Exchange the memory of two storages, so that every view follows."""
     if hasattr(storage, "_swap_data_ptr_"):

@@ -53,6 +53,7 @@ class Crew:
         self.method_names: dict[str, int] = {}
         self.rejection: Callable[[], BaseException] | None = None  # Why the last successor did not start.
         self.last_death: tuple[str, Death] | None = None  # With the worker's name.
+        self.when_ended: Callable[[], object] = int
         self.is_joining = False
         self._plan, self._launch, self._words = plan, [launch], words
         self._limit = f"the {words[2]} of {timeout or 0:g} s"
@@ -71,13 +72,17 @@ class Crew:
 
     def start(
         self, index: int, version: int, worker: _core.Worker, is_last_try: bool
-    ) -> tuple[SupervisedProcess, int | None, int] | None:
+    ) -> tuple[SupervisedProcess, int | None, int] | bool | None:
         try:
             process = self._launch[0](self._plan[index], worker, version)
-        except OSError as error:
-            if is_last_try or error.errno not in _SHORTAGES:
+        except Exception as error:
+            if not is_last_try and getattr(error, "errno", None) in _SHORTAGES:
+                return None
+            if version == self.caller.mailboxes[index].version:
                 raise
-            return None
+            self.rejection = remote.pack(error).unpack
+            worker.send(None, 0, ReplyPickler)
+            return False
         self.workers[process] = index, worker
         return process, process.pid, process.sentinel
 
@@ -129,6 +134,8 @@ class Crew:
             self.workers, self._launch = {}, []
             self._supervisor.close()
             self._at_exit.cancel()
+            with contextlib.suppress(Error):
+                self.when_ended()
             self._wound_up.set()
 
     def terminate(self, *, gently: bool = False) -> None:

@@ -11,13 +11,13 @@ from collections.abc import Callable, Generator
 from typing import Any, NoReturn, TypeVar
 
 from cump import _core
+from cump._code.pickler import Deferred
 from cump._compat.futures import LazyFuture
 from cump._errors import DomainError, Error, WorkerDied
 from cump._process import output
 from cump._process.death import Death
 from cump._transport.interrupts import is_interruption
 from cump._transport.memory import with_room
-from cump._transport.pickling import Departing
 from cump._transport.waiting import Notifier, Waitable
 
 _T = TypeVar("_T")
@@ -74,7 +74,7 @@ def _input(task: _core.Task | None, name: str, outcome: Any) -> Any:
     raise outcome[1]
 
 
-class TaskFuture(LazyFuture[_T], Waitable, Departing):
+class TaskFuture(LazyFuture[_T], Waitable, Deferred):
     _outcome: tuple[Any, BaseException | None] = (None, None)  # Stands once `_task` is None.
     _end = 0  # The task's final state, once that is known.
     _is_input = False  # Of a call, which may still be on its way to the ledger.
@@ -188,7 +188,7 @@ class TaskFuture(LazyFuture[_T], Waitable, Departing):
             raise
         return self.result()
 
-    def _reduce_for(self, packer: _core.Packer) -> tuple[Any, ...]:
+    def _reduce_to_result(self) -> tuple[Any, ...]:
         with self._opening:
             task, self._is_input = self._task, True
         Inputs.sent += not self._end

@@ -45,7 +45,9 @@ class Worker:
         flush_output()
         self.handle.command(_core.BECOME_READY)
 
-    def reply(self, tasks: list[_core.Task], values: list[Any], error: BaseException | None) -> None:
+    def reply(
+        self, tasks: list[_core.Task], values: list[Any], error: BaseException | None, note: str = ""
+    ) -> None:
         """Finish tasks that ran together, each with its value or all with the error."""
         # A faulty kernel shows only once it has run, and must be blamed on this task and not on the next.
         poison = gpu.poison(wait=True) if self.device is None and (error or gpu.may_have_kernels()) else None
@@ -59,7 +61,7 @@ class Worker:
                 if error is None:
                     with_room(task.send, values[position], _core.RETURNED, self.pickler)
                 else:
-                    with_room(task.send, remote.pack(error), _core.RAISED, self.pickler)
+                    with_room(task.send, remote.pack(error).noting(note), _core.RAISED, self.pickler)
             except Exception as raised:
                 with_room(task.send, remote.pack(raised), _core.RAISED, self.pickler)
         if poison:

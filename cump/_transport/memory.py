@@ -14,16 +14,38 @@ _T = TypeVar("_T")
 
 _MEMORY_FIELDS = ("device", "segments", "reserved_bytes", "used_bytes", "blocks")
 _QUEUE_FIELDS = ("id", "name", "kind", "size", "bytes", "maxsize", "puts", "gets", "dropped")
+_POOL_FIELDS = (
+    "id",
+    "name",
+    "owner_pid",
+    "workers",
+    "ready",
+    "backlog",
+    "running",
+    "finished",
+    "started",
+    "batches",
+    "restarts",
+)
 
 
 def stats() -> dict[str, Any]:
-    """Describe the whole domain at one instant: its memory, its queues, and who holds how much."""
+    """Describe the whole domain at one instant: its memory, queues, pools and models, and who holds what."""
     address, _ = domain.ensure()
-    keeper_pid, tickets, arenas, queue_rows, members = _core.report()
+    keeper_pid, tickets, arenas, queue_rows, members, pool_rows = _core.report()
     memory = [dict(zip(_MEMORY_FIELDS, row, strict=True)) for row in arenas]
     queues = [dict(zip(_QUEUE_FIELDS, row, strict=True)) for row in queue_rows]
     for queue in queues:
         queue["name"] = queue["name"].decode(errors="ignore") or None
+    pools = [dict(zip(_POOL_FIELDS, row, strict=True)) for row in pool_rows]
+    for pool in pools:
+        kind, _, name = pool["name"].decode(errors="ignore").partition(" ")
+        pool.update(
+            kind=kind.lower(), name=name or None, batch_size=pool["started"] / max(pool["batches"], 1)
+        )
+    models = [
+        {"name": q["name"], "bytes": q["bytes"]} for q in queues if q["kind"] == "resident" and q["size"]
+    ]
     held: defaultdict[int, Counter[str]] = defaultdict(Counter)
     for pid, sizes in members:
         if pid:
@@ -36,7 +58,9 @@ def stats() -> dict[str, Any]:
         "blocks": sum(arena["blocks"] for arena in memory),
         "tickets": tickets,
         "memory": memory,
-        "queues": queues,
+        "queues": [queue for queue in queues if queue["kind"] not in ("actor", "resident")],
+        "pools": pools,
+        "resident": models,
         "processes": [{"pid": pid, "held_bytes": dict(+sizes)} for pid, sizes in sorted(held.items())],
     }
 

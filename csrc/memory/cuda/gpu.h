@@ -80,6 +80,11 @@ int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const 
 int cump_transfer_on_stream(struct cump_memory *memory, void *stream, const struct cump_extent *extents,
                             size_t count);
 
+/* Copies to or from the host on a caller's stream, and waits. `host_mapping` is optional. */
+int cump_transfer_over_bus(struct cump_memory *memory, void *stream, bool is_upload,
+                           struct cump_mapping *host_mapping, const struct cump_extent *extents,
+                           size_t count);
+
 /* Copies within one GPU after all its queued work, or waits for one stream, and returns when that is done. */
 int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *extent);
 int cump_gpu_await_stream(struct cump_memory *memory, void *stream);

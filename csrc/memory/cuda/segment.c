@@ -75,11 +75,11 @@ static int create(struct cump_memory *memory, uint64_t *size)
 
 /* A framework enables peer access for what cudaMalloc gives, and then copies straight from any pointer. This
  * memory needs each peer named. One that refuses, as a ninth peer may, could not have been enabled either. */
-static uint64_t admit_peers(struct cump_gpu *owner, CUdeviceptr base, size_t size)
+static uint64_t admit_peers(struct cump_gpu *owner, CUdeviceptr base, size_t size, CUmemAccess_flags rights)
 {
     uint64_t admitted = 0;
     for (struct cump_gpu *peer = cump_gpu_after(NULL); peer; peer = cump_gpu_after(peer)) {
-        CUmemAccessDesc access = {location_of(&peer->memory), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        CUmemAccessDesc access = {location_of(&peer->memory), rights};
         int can_reach = 0;
         if (peer != owner &&
             cump_cu.cuDeviceCanAccessPeer(&can_reach, peer->device, owner->device) == CUDA_SUCCESS &&
@@ -93,7 +93,8 @@ static int map(struct cump_mapping *mapping, int fd, bool is_new)
 {
     (void)is_new;
     CUmemAccessDesc access = {.location = location_of(mapping->memory),
-                              .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+                              .flags = mapping->is_sealed ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                          : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUmemGenericAllocationHandle handle = 0;
     CUdeviceptr base = 0;
     struct cump_scope scope;
@@ -112,7 +113,7 @@ static int map(struct cump_mapping *mapping, int fd, bool is_new)
     status = CUMP_CU(cuMemSetAccess, base, mapping->size, &access, 1);
     mapping->base = cump_address_of(base);
     if (status == CUMP_OK) {
-        mapping->peers = admit_peers(cump_gpu_of(mapping->memory), base, mapping->size);
+        mapping->peers = admit_peers(cump_gpu_of(mapping->memory), base, mapping->size, access.flags);
         goto release; /* the mapping keeps the allocation */
     }
     cump_cu.cuMemUnmap(base, mapping->size);
@@ -133,6 +134,21 @@ static void unmap(const struct cump_mapping *mapping)
     if (cump_cu.cuMemUnmap(cump_device_pointer(mapping->base), mapping->size) == CUDA_SUCCESS)
         cump_cu.cuMemAddressFree(cump_device_pointer(mapping->base), mapping->size);
     cump_scope_leave(&scope);
+}
+
+static int seal(const struct cump_mapping *mapping, int fd)
+{
+    (void)fd;
+    CUmemAccessDesc access = {location_of(mapping->memory), CU_MEM_ACCESS_FLAGS_PROT_READ};
+    CUdeviceptr base = cump_device_pointer(mapping->base);
+    struct cump_scope scope;
+    int status = cump_scope_enter(&scope, cump_gpu_of(mapping->memory));
+    if (status < 0)
+        return status;
+    status = CUMP_CU(cuMemSetAccess, base, mapping->size, &access, 1);
+    admit_peers(cump_gpu_of(mapping->memory), base, mapping->size, access.flags);
+    cump_scope_leave(&scope);
+    return status;
 }
 
 bool cump_gpu_register(struct cump_gpu *gpu, void *start, size_t bytes, unsigned flags)
@@ -163,7 +179,8 @@ static bool forbid_hollowing(const struct cump_mapping *host_mapping)
 void cump_gpu_pin(struct cump_gpu *gpu, struct cump_mapping *host_mapping)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    if (!host_mapping || CUMP_LOAD(host_mapping->pinned_by))
+    /* Locking a copy-on-write mapping would copy all of it. */
+    if (!host_mapping || host_mapping->is_sealed || CUMP_LOAD(host_mapping->pinned_by))
         return;
     pthread_mutex_lock(&lock);
     if (!host_mapping->pinned_by && forbid_hollowing(host_mapping) &&
@@ -193,6 +210,7 @@ const struct cump_memory_ops cump_gpu_ops = {
     .create = create,
     .map = map,
     .unmap = unmap,
+    .seal = seal,
     .open = cump_gpu_open,
     .unpin = unpin,
     .fence = cump_fence_set,

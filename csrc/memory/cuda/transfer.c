@@ -256,6 +256,24 @@ int cump_transfer_on_stream(struct cump_memory *memory, void *stream, const stru
     return status;
 }
 
+int cump_transfer_over_bus(struct cump_memory *memory, void *stream, bool is_upload,
+                           struct cump_mapping *host_mapping, const struct cump_extent *extents, size_t count)
+{
+    struct cump_scope scope;
+    int status = cump_scope_enter_stream(&scope, cump_gpu_of(memory), stream);
+    if (status < 0)
+        return status;
+    cump_gpu_pin(cump_gpu_of(memory), host_mapping);
+    if (cump_stream_is_capturing(stream))
+        status =
+            CUMP_FAIL(CUMP_DEVICE, "the current stream is capturing a CUDA graph, so the copy would not run");
+    else
+        status =
+            cump_await_copies(stream, queue_copies(is_upload ? UPLOAD : DOWNLOAD, stream, extents, count));
+    cump_scope_leave(&scope);
+    return status;
+}
+
 int cump_transfer_within(struct cump_memory *memory, const struct cump_extent *extent)
 {
     int status = cump_gpu_await_idle(memory);

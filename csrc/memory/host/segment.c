@@ -134,9 +134,11 @@ static int create(struct cump_memory *memory, uint64_t *size)
     return fd;
 }
 
+#define SEALED (MAP_PRIVATE | MAP_NORESERVE)
+
 static int map(struct cump_mapping *mapping, int fd, bool is_new)
 {
-    int flags = MAP_SHARED | (is_new ? MAP_POPULATE : 0);
+    int flags = (mapping->is_sealed ? SEALED : MAP_SHARED) | (is_new ? MAP_POPULATE : 0);
     mapping->base = mmap(NULL, mapping->size, PROT_READ | PROT_WRITE, flags, fd, 0);
     return mapping->base == MAP_FAILED ? cump_status_of_errno("mmap") : CUMP_OK;
 }
@@ -146,6 +148,12 @@ static void unmap(const struct cump_mapping *mapping)
     munmap(mapping->base, mapping->size);
 }
 
-static const struct cump_memory_ops host_ops = {.create = create, .map = map, .unmap = unmap};
+static int seal(const struct cump_mapping *mapping, int fd)
+{
+    void *base = mmap(mapping->base, mapping->size, PROT_READ | PROT_WRITE, SEALED | MAP_FIXED, fd, 0);
+    return base == MAP_FAILED ? cump_status_of_errno("mmap") : CUMP_OK;
+}
+
+static const struct cump_memory_ops host_ops = {.create = create, .map = map, .unmap = unmap, .seal = seal};
 
 struct cump_memory cump_host_memory = {.ops = &host_ops, .ordinal = CUMP_HOST, .arena = CUMP_HOST_ARENA};

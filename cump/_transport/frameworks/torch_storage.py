@@ -243,7 +243,7 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
 def _mark_shared(storage: Storage) -> None:
     if hasattr(storage, "_cump_passed"):
         del storage._cump_passed
-    if span := locate(storage):
+    if (span := locate(storage)) and not span.is_sealed:
         span.mark_shared()
         _core.set_resizable(storage, False, False)  # Growing would end the sharing, with nobody told.
 

@@ -1,0 +1,111 @@
+"""What a call to an actor gives back: a future, or a stream."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NoReturn, TypeVar
+
+from cump import _core
+from cump._errors import Error, ShutDown
+from cump._pool.futures import TaskFuture
+from cump._process import output
+from cump._transport.memory import with_room
+from cump._transport.waiting import Waitable
+
+_T = TypeVar("_T")
+
+_ITEMS_AHEAD = 16
+_BYTES_AHEAD = 64 << 20
+
+
+class CallFuture(TaskFuture[_T]):
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Asking opens no result, so a caller that only routes gets no CUDA context by it."""
+        if self._await(timeout) == _core.RETURNED and self._task:
+            return None
+        return super().exception(timeout)
+
+
+def new_stream_queue() -> _core.Handle:
+    return _core.new_queue(_ITEMS_AHEAD, _BYTES_AHEAD, 0, 0, b"", b"", "")
+
+
+class _Over(Exception):
+    pass
+
+
+class Stream(Waitable):
+    """What a generator method yields, for `for` or `async for`. Closing or dropping it closes the generator."""
+
+    def __init__(self, items: _core.Handle, end: TaskFuture[Any]) -> None:
+        self._items: _core.Handle | None = items if end._task else None
+        self._end: TaskFuture[Any] | None = end
+
+    def _take(self, timeout: float | None) -> Any:
+        if items := self._items:
+            with contextlib.suppress(ShutDown):
+                if not items.read()[1]:  # After an item that was lost with its replica, none is yielded.
+                    item = with_room(items.__getitem__, (timeout, None, False, False, None))
+                    output.drain()
+                    if not items.read()[1]:
+                        return item
+        raise _Over
+
+    def _conclude(self) -> None:
+        """Raise the generator's error, if it had one."""
+        end, has_lost = self._end, bool(self._items and self._items.read()[1])
+        if end and has_lost:
+            self.close()
+            raise Error("an item of this stream was lost with its replica's CUDA context, so it ends here")
+        self._items = self._end = None
+        if end:
+            end.result()
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self._take(None)
+        except _Over:
+            pass
+        self._conclude()
+        raise StopIteration
+
+    def __aiter__(self) -> Stream:
+        return self
+
+    async def __anext__(self) -> Any:
+        from cump._transport import aio
+
+        with contextlib.suppress(_Over):
+            if self._items:
+                return await aio.get(self._items, 0, lambda: self._take(0))
+        self._conclude()
+        raise StopAsyncIteration
+
+    def _watch_as(self) -> tuple[_core.Handle, int] | None:
+        return (items, 0) if (items := self._items) else None
+
+    def close(self) -> None:
+        end, self._items, self._end = self._end, None, None
+        if end:
+            end._withdraw(_core.CALL_OFF)
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Stream:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream is read where it was asked for; send the actor's handle, and call it there")

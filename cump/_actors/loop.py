@@ -1,0 +1,119 @@
+"""A replica that has several calls under way, on an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from cump import _core
+from cump._actors.replica import Job, Replica, ResultPickler
+from cump._errors import ShutDown
+from cump._pool.worker import until_dismissed
+from cump._transport import aio
+from cump._transport.memory import with_room
+
+
+async def _in_turns(generator: Any) -> AsyncGenerator[Any, None]:
+    with contextlib.closing(generator):
+        for item in generator:
+            yield item
+            del item
+            await asyncio.sleep(0)
+
+
+async def _stream(replica: Replica, task: _core.Task, generator: Any) -> None:
+    async with contextlib.aclosing(
+        generator if inspect.isasyncgen(generator) else _in_turns(generator)
+    ) as source:
+        items = task.open_stream()
+        async for item in source:
+            try:
+                with replica.waiting_for_reader(task):
+                    await aio.put(items, lambda: with_room(items.pack, item, None, None, ResultPickler))  # noqa: B023
+            except ShutDown:
+                break
+    _core.flush()
+
+
+async def _cancel_if_called_off(task: _core.Task, running: asyncio.Task[Any]) -> None:
+    await aio.until(task, _core.NEWS)
+    running.cancel()
+
+
+async def _run(replica: Replica, job: Job) -> None:
+    running, watcher = asyncio.current_task(), None
+    assert running
+    try:
+        result = job.run()
+        if job.method.is_stream:
+            result = _stream(replica, job.tasks[0], result)
+        if inspect.isawaitable(result) and (
+            job.method.is_async or job.method.is_stream or inspect.iscoroutine(result)
+        ):
+            if not job.method.batching:  # A batch has other callers.
+                watcher = asyncio.ensure_future(_cancel_if_called_off(job.tasks[0], running))
+            result = await result
+    except asyncio.CancelledError:
+        if replica.is_ending:  # The call fails as its replica's death, and may be retried.
+            raise
+        replica.finish(job, None, concurrent.futures.CancelledError())
+    except Exception as error:
+        replica.finish(job, None, error)
+    else:
+        replica.finish(job, result, None)
+    finally:
+        if watcher:
+            watcher.cancel()
+
+
+async def _take(replica: Replica) -> list[_core.Task]:
+    handle = replica.worker.handle
+    while (task := handle.take(0, 0)) is None:
+        await aio.until(handle)
+    return await asyncio.to_thread(replica.gather, task) if replica.method_of(task).batching else [task]
+
+
+async def _serve(construct: Callable[[], Replica]) -> None:
+    replica = construct()
+    running: set[asyncio.Task[None]] = set()
+    room = asyncio.Semaphore(replica.rules.concurrency)
+    serving = asyncio.current_task()
+    assert serving
+    failures: list[BaseException] = []
+
+    def retire(run: asyncio.Task[None]) -> None:
+        running.discard(run)
+        room.release()
+        if not run.cancelled() and (error := run.exception()):  # Its call has had no reply.
+            failures.append(error)
+            serving.cancel()
+
+    try:
+        with contextlib.suppress(ShutDown):
+            while await room.acquire():
+                if job := replica.prepare(await _take(replica)):
+                    running.add(run := asyncio.ensure_future(_run(replica, job)))
+                    run.add_done_callback(retire)
+                    del job, run
+                    await asyncio.sleep(
+                        0
+                    )  # It starts before another is taken, which a free replica may want.
+                else:
+                    room.release()
+        while running:
+            await asyncio.wait(running)
+    except asyncio.CancelledError:
+        if not failures:
+            raise
+        raise failures[0] from None
+    finally:
+        replica.is_ending = True
+
+
+def serve(construct: Callable[[], Replica]) -> None:
+    with until_dismissed():
+        asyncio.run(_serve(construct))

@@ -1,0 +1,203 @@
+"""What runs in an actor's replica."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from cump import _core
+from cump._actors.methods import Method
+from cump._code import classes
+from cump._code.pickler import ReplyPickler
+from cump._errors import ShutDown
+from cump._pool.worker import Worker, flush_output, until_dismissed
+from cump._transport import memory
+
+
+class Rules(NamedTuple):
+    methods: list[Method]
+    concurrency: int
+    is_timed: bool
+
+
+_definitions: weakref.WeakKeyDictionary[type, _core.Span | None] = weakref.WeakKeyDictionary()
+
+
+def _definition_of(cls: type) -> _core.Span | None:
+    """Pickled once, into shared memory, so that each result need only refer to it."""
+    if cls not in _definitions:
+        _definitions[cls] = None
+        with contextlib.suppress(Exception):
+            pickled = cloudpickle.dumps(cls)
+            span = memory.allocate(len(pickled), _core.HOST)
+            memoryview(span)[:] = pickled
+            _definitions[cls] = span
+    return _definitions[cls]
+
+
+def _find_class(flag: _core.Handle, name: str, definition: _core.Span | None) -> type:
+    try:
+        return classes.find(flag, name)
+    except Exception:
+        if definition is None:
+            raise
+    cls: type = cloudpickle.loads(definition)
+    classes.received[cls] = flag
+    return cls
+
+
+class ResultPickler(ReplyPickler):
+    """A result may go to another actor or caller, which has never been sent a class that came by value."""
+
+    def _reduce_class(self, cls: type) -> Any:
+        if flag := classes.received.get(cls):
+            return _find_class, (flag, cls.__qualname__, _definition_of(cls))
+        return super()._reduce_class(cls)
+
+
+class Job(NamedTuple):
+    """One run of a method, for one call or a batch."""
+
+    method: Method
+    tasks: list[_core.Task]
+    run: Callable[[], Any]
+
+
+class Replica:
+    def __init__(self, worker: Worker, instance: object, rules: Rules) -> None:
+        self.worker, self.instance, self.rules = worker, instance, rules
+        self.is_ending = False
+        self._signatures: dict[str, inspect.Signature] = {}
+
+    def method_of(self, task: _core.Task) -> Method:
+        return self.rules.methods[task.method - 1]
+
+    def gather(self, first: _core.Task) -> list[_core.Task]:
+        """A batch's tasks."""
+        batching = self.method_of(first).batching
+        assert batching
+        tasks, deadline = [first], time.monotonic() + batching.max_wait
+        with contextlib.suppress(ShutDown):
+            while len(tasks) < batching.max_size and (
+                task := self.worker.handle.take(deadline - time.monotonic(), first.method)
+            ):
+                tasks.append(task)
+        for task in tasks if self.rules.is_timed else ():
+            task.command(_core.RESET_CLOCK)
+        return tasks
+
+    def _bind(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """A call's value for each parameter."""
+        if (signature := self._signatures.get(method.name)) is None:
+            signature = self._signatures[method.name] = inspect.signature(getattr(self.instance, method.name))
+        if not kwargs and len(args) == len(signature.parameters):
+            return args
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def prepare(self, tasks: list[_core.Task]) -> Job | None:
+        """Open the calls. One whose arguments can't be had fails alone."""
+        method = self.method_of(tasks[0])
+        opened, rows = [], []
+        for task in tasks:
+            try:
+                call = task.open_call(self.worker.device)
+                rows.append(self._bind(method, *call) if method.batching else call)
+                opened.append(task)
+            except Exception as error:
+                self.worker.reply([task], [], error)
+        if not opened:
+            return None
+        if not method.batching:
+            return Job(method, opened, lambda: self._call(method, *rows.pop()))
+        parameters = self._signatures[method.name].parameters.values()
+        columns = list(zip(parameters, map(list, zip(*rows, strict=True)), strict=True))
+        args = [column for parameter, column in columns if parameter.kind != parameter.KEYWORD_ONLY]
+        kwargs = {parameter.name: column for parameter, column in columns[len(args) :]}
+        return Job(method, opened, lambda: self._call(method, args, kwargs))
+
+    def _call(self, method: Method, args: Any, kwargs: dict[str, Any]) -> Any:
+        return getattr(self.instance, method.name)(*args, **kwargs)
+
+    def finish(self, job: Job, result: Any, error: BaseException | None) -> None:
+        if not job.method.batching:
+            return self.worker.reply(job.tasks, [result], error)
+        count, results = len(job.tasks), []
+        try:
+            results = [] if error is not None else _one_for_each(job.method.name, result, count)
+        except Exception as raised:
+            error = raised
+        self.worker.reply(
+            job.tasks,
+            results,
+            error,
+            f"in a batch of {count} call(s) to {job.method.name}, all of which fail",
+        )
+
+    @contextlib.contextmanager
+    def waiting_for_reader(self, task: _core.Task) -> Iterator[None]:
+        """A slow reader is not the replica's fault, and each item has the time limit anew."""
+        flush_output()
+        if self.rules.is_timed:
+            task.command(_core.STOP_CLOCK)
+        try:
+            yield
+        finally:
+            if self.rules.is_timed:
+                task.command(_core.RESET_CLOCK)
+
+    def _stream(self, task: _core.Task, generator: Any) -> None:
+        with contextlib.closing(generator):
+            items = task.open_stream()
+            for item in generator:
+                try:
+                    with self.waiting_for_reader(task):
+                        memory.with_room(items.__setitem__, (None, None, None, ResultPickler), item)
+                except ShutDown:
+                    break
+                del item
+        _core.flush()  # The last items must not be lost once the call has been said to have succeeded.
+
+    def run_one(self) -> None:
+        task = self.worker.handle.take(None, 0)
+        assert task
+        if job := self.prepare(self.gather(task) if self.method_of(task).batching else [task]):
+            try:
+                result = self._stream(task, job.run()) if job.method.is_stream else job.run()
+            except Exception as error:
+                self.finish(job, None, error)
+            else:
+                self.finish(job, result, None)
+
+
+def _one_for_each(name: str, results: Any, count: int) -> list[Any]:
+    if not isinstance(results, Sized) or isinstance(results, str | bytes | Mapping | set):
+        raise TypeError(
+            f"{name} is batched, so it must return a list with a result for each call, not {type(results).__name__}"
+        )
+    if len(results) != count:
+        raise ValueError(f"{name} returned {len(results)} result(s) for a batch of {count} call(s)")
+    return list(results)  # type: ignore[call-overload,no-any-return]
+
+
+def serve(worker: Worker, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], rules: Rules) -> None:
+    def construct() -> Replica:
+        replica = Replica(worker, cls(*args, **kwargs), rules)
+        worker.become_ready()
+        return replica
+
+    if any(method.is_async or (method.is_stream and rules.concurrency > 1) for method in rules.methods):
+        from cump._actors import loop
+
+        return loop.serve(construct)
+    replica = construct()
+    with until_dismissed():
+        while True:
+            replica.run_one()

@@ -1,0 +1,1 @@
+"""A model's weights: streamed into live models, or loaded once for every process."""

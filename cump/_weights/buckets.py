@@ -1,0 +1,140 @@
+"""Moving pieces of tensors into and out of a bucket."""
+
+from __future__ import annotations
+
+import array
+import functools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from cump import _core
+from cump._compat import torch_tensors
+from cump._transport import frameworks, targets
+from cump._transport.frameworks import torch_cuda, torch_storage
+
+frameworks.load("torch")
+
+ALIGNMENT = 256
+_PIECE_WORDS = (
+    5  # The tensor's number and size, and the piece's start, size and offset: see csrc/python/bucket.c.
+)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class Contents(NamedTuple):
+    """The tensors of a version, or the next few of them."""
+
+    names: list[Any]
+    shapes: list[tuple[int, ...]]
+    dtypes: list[str]
+
+
+class Deadline:
+    def __init__(self, timeout: float | None) -> None:
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("timeout must not be NaN")
+        self.timeout = timeout
+        self._at = math.inf if timeout is None else time.monotonic() + timeout
+
+    @property
+    def left(self) -> float:
+        return self._at - time.monotonic()
+
+
+dtype_name = functools.cache(lambda dtype: str(dtype).removeprefix("torch."))
+dtype_named = functools.cache(functools.partial(getattr, torch))
+
+
+def named_tensors(value: Any) -> Mapping[Any, Any] | None:
+    """A module's or a dict's, or None. A module's extra state is no weight."""
+    if isinstance(value, torch.nn.Module):
+        return {name: item for name, item in targets.unfold(value).items() if isinstance(item, torch.Tensor)}
+    return value if isinstance(value, Mapping) else None
+
+
+def plain(name: Any, tensor: Any) -> torch.Tensor:
+    """The same memory, as a tensor whose copy is what it seems."""
+    if type(tensor) in _PLAIN and torch_storage.is_strided(tensor):
+        return tensor  # type: ignore[no-any-return]
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(
+            f"{name!r} is of type {type(tensor).__name__}, but a weight stream carries only tensors"
+        )
+    if (
+        not torch_storage.is_strided(tensor)
+        or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        raise TypeError(
+            f"{name!r} is not a dense tensor on the host or a CUDA GPU; for a sharded one, use its full_tensor()"
+        )
+    with torch_tensors.without_subclass_hooks():
+        return tensor.detach()
+
+
+def stream_of(device: int) -> int:
+    return torch_cuda.current_stream(device)
+
+
+def _windows(tensor: torch.Tensor, start: int, end: int) -> Iterator[torch.Tensor]:
+    """Views that have the elements from `start` to `end` in row-major order, whatever the strides."""
+    if start == 0 and end == tensor.numel():
+        yield tensor
+        return
+    row = tensor.numel() // len(tensor)
+    first, last = -(-start // row), end // row
+    if first > last:
+        yield from _windows(tensor[last], start - last * row, end - last * row)
+        return
+    if start < first * row:
+        yield from _windows(tensor[first - 1], start % row, row)
+    if first < last:
+        yield tensor[first:last]
+    if end > last * row:
+        yield from _windows(tensor[last], 0, end - last * row)
+
+
+def copy(
+    bucket: _core.Span,
+    pieces: Any,
+    tensors: list[Any],
+    dtypes: list[str] | None,
+    converted: Mapping[int, torch.Tensor | None],
+) -> None:
+    """Fill the bucket if `dtypes` is None, and else empty it. In place of a tensor that is None in `tensors`,
+    the one in `converted` is used, by way of torch.
+    """
+    left = _core.copy_pieces(bucket, tensors, pieces, dtypes is None)
+    if not left:
+        return
+    table = array.array("q", bytes(pieces))
+    storage = torch_tensors.from_dlpack(bucket.dlpack()).untyped_storage()
+    for position in left:
+        number, _, start, nbytes, offset = table[position * _PIECE_WORDS : (position + 1) * _PIECE_WORDS]
+        tensor = converted[number] if tensors[number] is None else tensors[number]
+        if tensor is None:
+            continue
+        dtype = tensor.dtype if dtypes is None else dtype_named(dtypes[number])
+        at = offset // dtype.itemsize
+        for window in _windows(tensor.detach(), start // dtype.itemsize, (start + nbytes) // dtype.itemsize):
+            place = torch_storage.view(storage, dtype, at, [window.numel()], [1]).view(window.shape)
+            targets.write(*((place, window) if dtypes is None else (window, place)))
+            at += window.numel()
+
+
+def await_stream(device: int) -> None:
+    if device != _core.HOST:
+        torch.cuda.current_stream(device).synchronize()
+
+
+def gpu_name(device: int) -> str:
+    """The same in every process, however each numbers its GPUs."""
+    return "" if device == _core.HOST else _gpu_names()[device]
+
+
+@functools.cache
+def _gpu_names() -> dict[int, str]:
+    return {gpu["ordinal"]: gpu["uuid"] for gpu in _core.driver_info()["gpus"]}

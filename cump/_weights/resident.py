@@ -1,0 +1,53 @@
+"""Models that are loaded once, and stay in the domain for every process to use."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from cump import _core
+from cump._errors import Error
+from cump._transport import devices, slots
+
+_T = TypeVar("_T")
+
+_RECHECK = 0.05  # Seconds between a waiter's looks at whether the loader has died.
+
+
+def resident(name: str, load: Callable[[], _T], *, device: Any = None, key: Any = None) -> _T:
+    """The module or nested tensors that `load()` returns, which only the first caller in the domain runs.
+
+    The weights stay in memory until `evict` or the domain's end, and no process can change them for another:
+    they are read-only on a GPU, and copy-on-write on the host. A module's buffers are each caller's own.
+
+    Args:
+        device: Where the tensors are to be, as by a module's `to`. By default they stay where `load` put them.
+        key: Says which weights these are, such as a checkpoint's path. Another key under this name raises.
+    """
+    from cump._weights import sealing
+
+    if not callable(load) or hasattr(load, "state_dict"):
+        raise TypeError(
+            "load must be a function that returns the model, so that only one process need run it"
+        )
+    ordinal = None if device is None else devices.parse(device)
+    slot = slots.open_slot(_core.RESIDENT, name)
+    while True:
+        if slot.command(_core.CLAIM):
+            try:
+                slot[None, None, None, None] = sealing.seal(load, ordinal, key)
+            finally:
+                with contextlib.suppress(Error):
+                    slot.command(_core.UNCLAIM)
+        try:
+            sealed = slot.peek(_RECHECK)
+        except queue.Empty:
+            continue
+        return sealing.attach(name, sealed, ordinal, key)  # type: ignore[no-any-return]
+
+
+def evict(name: str) -> bool:
+    """Let a resident model go, and say whether there was one. It stays valid for those who have it."""
+    return slots.open_slot(_core.RESIDENT, name).command(_core.DISCARD)

@@ -1,0 +1,184 @@
+"""A resident model as a message: a pickle with its storages left out, and sealed blocks that have their bytes."""
+
+from __future__ import annotations
+
+import gc
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+
+from cump import _core
+from cump._compat import torch_memory, torch_tensors
+from cump._compat.torch_memory import Storage
+from cump._transport import devices, frameworks, memory, targets
+from cump._transport.frameworks import torch_cuda, torch_storage
+from cump._weights.buckets import ALIGNMENT, gpu_name
+
+# Storages move a block at a time, and each block's originals are freed before the next is made.
+_LEAST_BLOCK = 128 << 20
+_MOST_BLOCKS = 12
+_LARGEST_OWN = 1 << 20  # Bytes of a module's plain attribute, which may be a cache that it writes to.
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.storages: list[Storage] = []
+        self.numbers: dict[int, int] = {}
+        self.modules: dict[int, torch.nn.Module] = {}
+        self._definitions: dict[type, bytes] = {}
+
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, torch.nn.Module):
+            self.modules[id(obj)] = obj
+        elif isinstance(obj, type) and obj.__module__ in ("__main__", "__mp_main__"):
+            if obj not in self._definitions:
+                self._definitions[obj] = cloudpickle.dumps(obj)
+            return obj.__qualname__, self._definitions[obj]
+        elif found := torch_memory.untyped(obj):
+            storage, dtype = found
+            if storage.device.type not in ("cpu", "cuda"):
+                raise TypeError(
+                    f"a resident model must be on the host or a CUDA GPU, not on {storage.device}"
+                )
+            number = self.numbers.setdefault(torch_memory.address_of(storage), len(self.storages))
+            if number == len(self.storages):
+                self.storages.append(storage)
+            return number, dtype
+        return None
+
+    def numbers_of(self, tensors: Any) -> set[int]:
+        dense = (t for t in tensors if isinstance(t, torch.Tensor) and torch_storage.is_strided(t))
+        return {self.numbers.get(torch_memory.address_of(t.untyped_storage()), -1) for t in dense}
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, storages: list[Storage]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._storages = storages
+
+    def persistent_load(self, name: tuple[Any, Any]) -> Any:
+        if isinstance(name[0], int):
+            return torch_memory.typed(self._storages[name[0]], name[1])
+        # A script's class is this script's own if it has one of that name, so that isinstance holds.
+        own = getattr(sys.modules["__main__"], name[0], None)
+        return own if isinstance(own, type) else cloudpickle.loads(name[1])
+
+
+def _take_apart(
+    load: Callable[[], Any], device: int | None
+) -> tuple[bytes, list[Storage], list[int], set[int]]:
+    """The pickle, its storages, the device for each, and the numbers of those that each process is to own."""
+    value, file = load(), io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    storages, modules = pickler.storages, pickler.modules.values()
+    if not storages:
+        raise TypeError(
+            f"load must return a module or nested torch tensors, but its {type(value).__name__} has none"
+        )
+    weights = pickler.numbers_of(p for module in modules for p in module.parameters(recurse=False))
+    buffers = pickler.numbers_of(b for module in modules for b in module.buffers(recurse=False)) - weights
+    given = pickler.numbers_of(tensor for _, tensor in targets.arrays_in(value))
+    loose = set(range(len(storages))) - weights - buffers - given if modules else set()
+    homes = [
+        (storage.device.index if storage.is_cuda else _core.HOST)
+        if device is None or number in loose
+        else device
+        for number, storage in enumerate(storages)
+    ]
+    return (
+        file.getvalue(),
+        storages,
+        homes,
+        buffers | {n for n in loose if storages[n].nbytes() <= _LARGEST_OWN},
+    )
+
+
+def _bytes_of(storage: Storage) -> torch.Tensor:
+    return torch_storage.view(storage, torch.uint8, 0, [storage.nbytes()], [1])
+
+
+def _storage_at(block: _core.Span, offset: int, nbytes: int) -> Storage:
+    span = _core.locate(block.pointer + offset, nbytes)
+    assert span
+    return torch_tensors.from_dlpack(span.dlpack()).untyped_storage()
+
+
+def _fill(group: list[int], storages: list[Any], home: int) -> tuple[_core.Span, list[int]]:
+    offsets = [0]
+    for number in group:
+        offsets.append(offsets[-1] + -(-storages[number].nbytes() // ALIGNMENT) * ALIGNMENT)
+    torch_cuda.current_stream(home)
+    block = memory.with_room(_core.allocate, max(offsets[-1], 1), home, False, True)
+    gpus = {storages[number].device.index for number in group if storages[number].is_cuda}
+    for gpu in gpus:  # Any stream may still be writing them.
+        _core.await_gpu(gpu)
+    for number, offset in zip(group, offsets, strict=False):
+        if nbytes := storages[number].nbytes():
+            _bytes_of(_storage_at(block, offset, nbytes)).copy_(_bytes_of(storages[number]))
+    for gpu in (gpus | {home}) - {_core.HOST}:
+        _core.await_gpu(gpu)
+    block.seal()
+    for number in group:
+        storages[number] = None
+    if gpus:
+        torch_cuda.empty_cache()
+    return block, offsets
+
+
+def seal(load: Callable[[], Any], device: int | None, key: Any) -> tuple[Any, ...]:
+    frameworks.load("torch")
+    pickled_key = cloudpickle.dumps(key)
+    with torch.inference_mode(False):
+        pickled, storages, homes, owned = _take_apart(load, device)
+    gc.collect()  # A model often refers to itself.
+    sizes = [storage.nbytes() for storage in storages]
+    most = max(_LEAST_BLOCK, sum(sizes) // _MOST_BLOCKS)
+    blocks: list[_core.Span] = []
+    places: list[Any] = [None] * len(sizes)
+    for home in set(homes):
+        waiting = [number for number in reversed(range(len(sizes))) if homes[number] == home]
+        while waiting:
+            group, total = [], 0
+            while waiting and total < most:
+                group.append(waiting.pop())
+                total += sizes[group[-1]]
+            block, offsets = _fill(group, storages, home)
+            for number, offset in zip(group, offsets, strict=False):
+                places[number] = (len(blocks), offset, sizes[number], number in owned)
+            blocks.append(block)
+    weight = max(set(homes), key=lambda home: sum(n for n, h in zip(sizes, homes, strict=True) if h == home))
+    return pickled_key, gpu_name(weight), pickled, blocks, places
+
+
+def attach(name: str, sealed: tuple[Any, ...], device: int | None, key: Any) -> Any:
+    pickled_key, gpu, pickled, blocks, places = sealed
+    if pickled_key != cloudpickle.dumps(key) and (other := cloudpickle.loads(pickled_key)) != key:
+        raise ValueError(
+            f"{name!r} is resident with the key {other!r}, not {key!r}; evict it, or use another name"
+        )
+    if device is not None and gpu_name(device) != gpu:
+        raise ValueError(
+            f"{name!r} is resident on {gpu or 'the host'}, which is not {devices.name(device)} here; "
+            "use one name for each device"
+        )
+    frameworks.load("torch")
+    for block in blocks:
+        block.record_stream(block.device, torch_cuda.current_stream(block.device))
+    storages = []
+    for number, offset, nbytes, is_owned in places:
+        block = blocks[number]
+        if not nbytes:
+            storages.append(torch.empty(0, device=devices.name(block.device)).untyped_storage())
+        else:
+            storage = _storage_at(block, offset, nbytes)
+            storages.append(storage.clone() if is_owned else storage)
+    for gpu_ordinal in {block.device for block in blocks} - {_core.HOST}:
+        torch.cuda.current_stream(gpu_ordinal).synchronize()  # So that the buffers are whole on any stream.
+    return _Unpickler(pickled, storages).load()
