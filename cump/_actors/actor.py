@@ -77,7 +77,7 @@ def _arguments(args: Any, kwargs: Any) -> _Arguments:
 class Actor:
     """Replicas of `cls(*args, **kwargs)`, each in a process of its own, behind one handle.
 
-    `remote.method(...)` calls the first replica that is free, and gives a future, or for a generator a stream.
+    `remote.method(...)` calls the first replica that is free, and gives a future, or a generator's stream.
     `each.method(...)` calls every replica, and gives a list of those. A future among the arguments stands for
     its result. The handle can be sent to any process of the domain; the replicas end with this one.
 

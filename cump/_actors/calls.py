@@ -35,7 +35,7 @@ class _Over(Exception):
 
 
 class Stream(Waitable):
-    """What a generator method yields, for `for` or `async for`. Closing or dropping it closes the generator."""
+    """What a generator method yields, for `for` or `async for`. Closing or dropping it ends that."""
 
     def __init__(self, items: _core.Handle, end: TaskFuture[Any]) -> None:
         self._items: _core.Handle | None = items if end._task else None

@@ -153,7 +153,7 @@ class Replica:
             if self.rules.is_timed:
                 task.command(_core.RESET_CLOCK)
 
-    def _stream(self, task: _core.Task, generator: Any) -> None:
+    def _stream(self, task: _core.Task, generator: Any) -> Any:
         with contextlib.closing(generator):
             items = task.open_stream()
             for item in generator:

@@ -115,7 +115,7 @@ class PackedError(NamedTuple):
 
     def noting(self, note: str) -> PackedError:
         """With a line that says what the worker was doing."""
-        return PackedError(*self[:-1], note)  # type: ignore[call-arg,arg-type]
+        return PackedError(*self[:-1], note)
 
     def unpack(self) -> BaseException:
         """Rebuild the exception, with its traceback in the worker as its cause."""

@@ -11,8 +11,8 @@ class Queue(Writer, Reader):
 
     `maxsize` and `max_bytes` bound the undelivered messages; at the bound, `overflow` says whether `put`
     blocks or evicts the oldest. With `device`, senders copy tensors to that device. `share` is the default
-    for `put`. Processes of one domain that give the same `name` get the same queue. Up to `reserve` bytes of the
-    memory that its messages use stay mapped and ready for as long as it lives.
+    for `put`. Processes of one domain that give the same `name` get the same queue. Up to `reserve` bytes of
+    the memory that its messages use stay mapped and ready for as long as it lives.
     """
 
     __module__ = "cump"

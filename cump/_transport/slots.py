@@ -7,7 +7,7 @@ from cump._transport import domain
 
 
 def open_slot(kind: int, name: str) -> _core.Handle:
-    """A handle of its own, whose claim ends with it. Each kind has names apart from the others' and queues'."""
+    """A handle of its own, whose claim ends with it. Each kind has its own names, as queues have."""
     digest = bytes([kind >> 9]) + domain.digest_of(name)[::-1][1:]
     domain.ensure()
     label = name.replace("\0", "?").encode(errors="replace")

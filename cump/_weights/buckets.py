@@ -130,6 +130,10 @@ def await_stream(device: int) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def gpus_in_use() -> set[int]:
+    return {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()  # type: ignore[no-untyped-call]
+
+
 def gpu_name(device: int) -> str:
     """The same in every process, however each numbers its GPUs."""
     return "" if device == _core.HOST else _gpu_names()[device]

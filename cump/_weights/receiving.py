@@ -204,10 +204,6 @@ def load(announcements: Subscription, target: Any, timeout: float | None) -> Non
                     torch_tensors.note_writes(list(own.values()))
 
 
-def _gpus_in_use() -> set[int]:
-    return {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()
-
-
 def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
     contents = Contents(*version.whole[0]) if version.whole else Contents([], [], [])
     made: list[Any] = []  # Only the one that is being filled is kept.
@@ -223,7 +219,7 @@ def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
     while turn := version.next():
         bucket, pieces, news = turn
         for column, more in zip(contents, news, strict=True):
-            column.extend(more)  # type: ignore[attr-defined]
+            column.extend(more)
         table = array.array("q", pieces)
         for at in range(0, len(table), 5):
             number, size, start, nbytes, _ = piece = table[at : at + 5]
@@ -246,7 +242,7 @@ def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
 def tensors(announcements: Subscription, timeout: float | None) -> Iterator[tuple[Any, torch.Tensor]]:
     deadline, has_yielded = Deadline(timeout), False
     while True:
-        with contextlib.closing(_Version(announcements, _gpus_in_use, deadline)) as version:
+        with contextlib.closing(_Version(announcements, buckets.gpus_in_use, deadline)) as version:
             try:
                 if not version.is_stale:
                     for pair in _assemble(version):

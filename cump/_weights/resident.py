@@ -20,7 +20,7 @@ def resident(name: str, load: Callable[[], _T], *, device: Any = None, key: Any 
     """The module or nested tensors that `load()` returns, which only the first caller in the domain runs.
 
     The weights stay in memory until `evict` or the domain's end, and no process can change them for another:
-    they are read-only on a GPU, and copy-on-write on the host. A module's buffers are each caller's own.
+    they are read-only on a GPU, and copy-on-write on the host. Buffers are each caller's own.
 
     Args:
         device: Where the tensors are to be, as by a module's `to`. By default they stay where `load` put them.

@@ -1,4 +1,4 @@
-"""A resident model as a message: a pickle with its storages left out, and sealed blocks that have their bytes."""
+"""A resident model as a message: a pickle with its storages left out, and sealed blocks with their bytes."""
 
 from __future__ import annotations
 

@@ -154,8 +154,8 @@ def send(
             announcements, channel, alive.id, first if device is None else device, whole, deadline
         )
         version = _Version(channel, device, bucket_bytes, deadline)
-        if torch.cuda.is_initialized():
-            buckets.stream_of(torch.cuda.current_device())
+        for gpu in buckets.gpus_in_use():
+            buckets.stream_of(gpu)
         if whole:
             version.tensors = tensors
             version.add(0, sizes)
@@ -178,7 +178,7 @@ def _send_one(version: _Version, name: Any, tensor: torch.Tensor) -> None:
     for column, value in zip(
         version.news, (name, tuple(tensor.shape), buckets.dtype_name(tensor.dtype)), strict=True
     ):
-        column.append(value)  # type: ignore[attr-defined]
+        column.append(value)
     version.tensors.append(tensor)
     version.add(len(version.tensors) - 1, [tensor.nbytes])
     version.copy()
