@@ -68,6 +68,7 @@ static void sweep(enum cump_kind kind)
     struct chain chain = {.first = table->first_free};
     bool unlocks = cump_table_limit(kind) - table->used > FAR_FROM_LIMIT;
     CUMP_SET(table->first_free, 0);
+    CUMP_SET(table->set_aside, table->free);
     CUMP_SET(table->free, 0);
     if (unlocks)
         cump_graph_unlock();
@@ -81,6 +82,7 @@ static void sweep(enum cump_kind kind)
             cump_ledger->vacant_pages[kind][vacant++] = (uint16_t)page;
     CUMP_SET(table->generation, CUMP_MAX(table->generation, generation));
     CUMP_SET(table->vacant, vacant);
+    CUMP_SET(table->set_aside, 0);
     if (chain.first) {
         CUMP_SET(cump_record_at(chain.last)->next, table->first_free);
         CUMP_SET(table->first_free, chain.first);

@@ -263,6 +263,7 @@ size_t cump_blocks_set_aside(uint32_t age, bool is_new_look, cump_ref *blocks, s
                 if (block->age < age || count == most || !may_be_hollowed(block))
                     continue;
                 remove_free(block);
+                CUMP_SET(block->age, CUMP_SET_ASIDE);
                 cump_ledger_commit();
                 blocks[count++] = ref;
             }

@@ -274,11 +274,13 @@ struct cump_block {
     cump_ref before, after;            /* neighbours in the segment */
     cump_ref previous_free, next_free; /* neighbours in the bin */
     uint32_t is_free;
-    uint32_t age; /* of a free one: the keeper's looks at it, not logged; or CUMP_HOLLOW */
+    uint32_t age; /* of a free one: the keeper's looks at it, not logged; or one of these two */
 };
 
 /* Its pages have gone back to the system, and come again as they are touched. */
 #define CUMP_HOLLOW UINT32_MAX
+/* The keeper is giving its pages back, and meanwhile it is neither free nor held. */
+#define CUMP_SET_ASIDE (UINT32_MAX - 1)
 
 /* GPU memory that stays in its lender's own allocation. If the lender exits first, it holds a block
  * with a copy. */
@@ -501,6 +503,7 @@ struct cump_table {
     uint32_t backed; /* records with memory behind them; only grows, so it is not logged */
     cump_ref first_free;
     uint32_t free;       /* the length of that list */
+    uint32_t set_aside;  /* free records that the keeper has taken off it to sort */
     uint32_t vacant;     /* pages with no memory, whose records are free but in no list */
     uint32_t generation; /* above any that a record of those has had */
 };

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from cump import _core
 from tests.support.processes import in_fresh_interpreter
 
 torch = pytest.importorskip("torch")
@@ -26,6 +27,35 @@ def test_an_alias_sees_its_memory_and_views_follow_a_swap():
     alias, view = torch_memory.alias(ones.data_ptr(), 4, ones.device), ones[2:]
     torch_memory.swap_memory(ones.untyped_storage(), zeros.untyped_storage())
     assert (view.tolist(), zeros.tolist(), alias.tolist()) == ([0, 0], [1] * 4, [1] * 4)
+
+
+def test_a_storage_counts_its_tensors_and_arrays():
+    tensor = torch.ones(4)
+    storage = tensor.untyped_storage()
+    assert torch_memory.tensor_count(storage) == 1
+    others = [tensor[1:], tensor.numpy()]
+    assert torch_memory.tensor_count(storage) == 1 + len(others)
+
+
+@in_fresh_interpreter
+def test_a_foreign_storage_grows_once_it_has_torchs_allocator(device):
+    torch_memory.find_layout()
+    ones = torch.ones(4, device=device)
+    torch_memory.learn_gpu_allocator()
+    foreign = torch_tensors.from_dlpack(torch.utils.dlpack.to_dlpack(ones))
+    _core.set_resizable(foreign.untyped_storage(), True, foreign.is_cuda)
+    assert foreign.resize_(1000)[:4].tolist() == [1] * 4
+    assert foreign.data_ptr() != ones.data_ptr()
+
+
+def test_a_noted_write_stops_a_backward_pass_that_needs_the_old_values():
+    weight = torch.ones(2, requires_grad=True)
+    loss = (weight * weight).sum()
+    with torch.inference_mode():
+        unversioned = torch.ones(2)
+    torch_tensors.note_writes([unversioned, weight])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_weak_storage_lasts_as_long_as_a_tensor_of_it_and_is_then_freed():

@@ -163,6 +163,18 @@ static void retire_idle_segments(void)
     }
 }
 
+/* As the keeper does, which lets others see the ledger between the two steps. */
+static void hollow_free_blocks(void)
+{
+    cump_ref blocks[MODEL_BLOCKS];
+    size_t count = cump_blocks_set_aside(0, true, blocks, MODEL_BLOCKS);
+    check_ledger_locked();
+    for (size_t i = 0; i < count; i++) {
+        cump_block_return_hollow(blocks[i]);
+        cump_ledger_commit();
+    }
+}
+
 /* SEED OPERATIONS */
 void test_allocator_model(char **arguments)
 {
@@ -172,6 +184,7 @@ void test_allocator_model(char **arguments)
     for (long operation = 0; operation < strtol(arguments[1], NULL, 10); operation++) {
         describe("operation %ld", operation);
         if (operation % 500 == 0) {
+            hollow_free_blocks();
             retire_idle_segments();
             target = random_below(&random, MODEL_BLOCKS);
         }

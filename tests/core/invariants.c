@@ -51,7 +51,7 @@ static void check_free_list(enum cump_kind kind)
         CHECK(++count <= table->used);
     }
     CHECK(count == table->free);
-    CHECK(count + count_live(kind) + table->vacant * CUMP_PAGE_RECORDS == table->used &&
+    CHECK(count + table->set_aside + count_live(kind) + table->vacant * CUMP_PAGE_RECORDS == table->used &&
           table->used <= table->backed);
 }
 
@@ -196,6 +196,11 @@ static void check_ended_loans(void)
     CHECK(ended == 0);
 }
 
+static bool is_in_use(const struct cump_block *block)
+{
+    return !block->is_free && block->age != CUMP_SET_ASIDE;
+}
+
 static void check_object(cump_ref ref)
 {
     enum cump_kind kind = cump_ref_kind(ref);
@@ -204,7 +209,7 @@ static void check_object(cump_ref ref)
     if (kind == CUMP_QUEUE)
         check_queue(ref);
     else
-        CHECK((refs == 0) == (kind == CUMP_BLOCK && CUMP_BLOCK_AT(ref)->is_free));
+        CHECK((refs == 0) == (kind == CUMP_BLOCK && !is_in_use(CUMP_BLOCK_AT(ref))));
     if (kind == CUMP_MESSAGE)
         check_message(ref);
     if (kind == CUMP_LOAN)
@@ -254,8 +259,8 @@ static void survey_segment(uint32_t index, struct survey *survey)
         offset += block->size;
         survey->blocks++;
         survey->free_blocks[segment->size_class] += block->is_free;
-        survey->used_blocks += !block->is_free;
-        survey->used_bytes += block->is_free ? 0 : block->size;
+        survey->used_blocks += is_in_use(block);
+        survey->used_bytes += is_in_use(block) ? block->size : 0;
     }
     CHECK(offset == segment->size);
     survey->segments++;

@@ -6,7 +6,7 @@ import pytest
 
 import cump
 from tests.sim import arrays, control
-from tests.sim.machine import Peer, simulated
+from tests.sim.machine import PATIENCE, Peer, simulated
 from tests.sim.messages import (
     assert_nothing_arrives,
     assert_numbered,
@@ -19,6 +19,7 @@ from tests.sim.messages import (
     wait_for_blocks,
 )
 from tests.support.gpu import driver_is_loaded
+from tests.support.processes import wait_until
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -191,7 +192,7 @@ def test_get_moves_a_message_to_another_gpu_and_leaves_no_context_on_the_first()
     array = take(q, device="cuda:1")
     assert_numbered(array, 1)
     assert array.gpu == 1
-    assert control.contexts() == [1]
+    wait_until(lambda: control.contexts() == [1], "the first GPU's context to go", PATIENCE)
     del array
     wait_for_blocks(0)
 

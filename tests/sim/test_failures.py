@@ -158,4 +158,5 @@ def test_a_failed_driver_call_loses_nothing(trial, persistence):
                 raise AssertionError(f"after failing call {nth} of {function}") from error
             if has_raised:
                 noticed.add(function)
-    assert noticed >= {"cuInit", "cuMemCreate", "cuMemMap", "cuMemcpyDtoHAsync"}
+    copy = "cuMemcpyDtoHAsync" if trial is try_sender else "cuMemcpyPeerAsync"
+    assert noticed >= {"cuInit", "cuMemCreate", "cuMemMap", copy}
