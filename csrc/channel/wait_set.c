@@ -31,6 +31,7 @@ int cump_wait_set_add(struct cump_lease *set, struct cump_lease *target, uint32_
         return status;
     if (cump_ref_kind(ref) == CUMP_QUEUE) {
         like.seen = target->deaths_reported;
+        like.flags |= target->forced > 0 ? CUMP_WATCH_ALWAYS : 0;
         cump_producer_acquit(target->hold);
         if (cump_queue_take_subscription(target->hold) < 0)
             like.flags |= CUMP_WATCH_ALWAYS; /* a get says why */
@@ -41,6 +42,25 @@ int cump_wait_set_add(struct cump_lease *set, struct cump_lease *target, uint32_
     if (status == CUMP_OK)
         *watch = cump_record_id(added);
     return cump_graph_finish(status);
+}
+
+int cump_wait_sets_force(struct cump_lease *queue, int step, struct cump_wait *wait)
+{
+    int status = cump_release_lock(wait);
+    if (status < 0)
+        return status;
+    queue->forced += step;
+    for (cump_ref ref = cump_watches_of(cump_lease_ref(queue))->first; ref;
+         ref = CUMP_WATCH_AT(ref)->in_target.next) {
+        struct cump_watch *watch = CUMP_WATCH_AT(ref);
+        if (CUMP_WAIT_SET_AT(watch->set)->member == cump_self) {
+            CUMP_SET(watch->flags,
+                     (watch->flags & ~CUMP_WATCH_ALWAYS) | (queue->forced > 0 ? CUMP_WATCH_ALWAYS : 0));
+            cump_watch_review(ref);
+            cump_ledger_commit();
+        }
+    }
+    return cump_graph_finish(CUMP_OK);
 }
 
 int cump_wait_set_remove(struct cump_lease *set, cump_id watch, struct cump_wait *wait)

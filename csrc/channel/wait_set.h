@@ -10,6 +10,9 @@ int cump_wait_set_new(struct cump_lease **set, struct cump_wait *wait);
 int cump_wait_set_add(struct cump_lease *set, struct cump_lease *target, uint32_t flags, uint64_t key,
                       cump_id *watch, struct cump_wait *wait);
 
+/* Counts a reason, known only to this process, for which a queue is ready for all its wait sets. */
+int cump_wait_sets_force(struct cump_lease *queue, int step, struct cump_wait *wait);
+
 /* Does nothing if the watch has ended. */
 int cump_wait_set_remove(struct cump_lease *set, cump_id watch, struct cump_wait *wait);
 

@@ -49,6 +49,7 @@ struct cump_lease {
     /* Of a queue; under the ledger's lock. */
     bool is_given; /* atomic: to the child of the next fork */
     uint32_t deaths_reported;
+    int forced; /* above 0, this process's next read is to raise */
 };
 
 /* Zeroed, with one user, and so far in no list. NULL if memory is out. */

@@ -6,13 +6,14 @@
 int cump_need_torch(struct cump_state *state, const struct cump_placed *placed)
 {
     bool needs_cuda = placed->home != &cump_host_memory;
-    if (state->from_dlpack && (!needs_cuda || state->has_torch_cuda))
+    if (CUMP_LOAD(state->from_dlpack) && (!needs_cuda || CUMP_LOAD(state->has_torch_cuda)))
         return 0;
     PyObject *result = PyObject_CallOneArg(state->need_torch, needs_cuda ? Py_True : Py_False);
     if (!result)
         return -1;
     Py_DECREF(result);
-    state->has_torch_cuda |= needs_cuda;
+    if (needs_cuda)
+        CUMP_STORE(state->has_torch_cuda, true);
     cump_gpu_hand_out(placed->lease);
     return 0;
 }
@@ -40,7 +41,8 @@ static int dress(struct cump_state *state, PyObject *tensor, uint8_t flags)
 {
     if (flags & CUMP_PART_REQUIRES_GRAD && PyObject_SetAttr(tensor, state->requires_grad, Py_True) < 0)
         return -1;
-    return flags & CUMP_PART_PARAMETER ? PyObject_SetAttr(tensor, state->class_attribute, state->Parameter) : 0;
+    return flags & CUMP_PART_PARAMETER ? PyObject_SetAttr(tensor, state->class_attribute, state->Parameter)
+                                       : 0;
 }
 
 static PyObject *build_bytes(const struct cump_placed *placed)

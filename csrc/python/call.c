@@ -139,12 +139,19 @@ int cump_py_to_address(PyObject *object, void *address)
 
 int cump_need_sweeper(struct cump_state *state)
 {
-    if (state->has_sweeper)
+    if (CUMP_LOAD(state->has_sweeper) || CUMP_EXCHANGE(state->has_sweeper, true))
         return 0;
-    state->has_sweeper = true;
     if (state->is_finishing)
         return 0;
     PyObject *result = PyObject_CallNoArgs(state->start_sweeper);
     Py_XDECREF(result);
     return result ? 0 : -1;
+}
+
+PyObject *cump_py_attributes(PyObject *object)
+{
+    PyObject *attributes = PyObject_GenericGetDict(object, NULL);
+    if (attributes && PyDict_Size(attributes) == 0)
+        Py_SETREF(attributes, Py_NewRef(Py_None));
+    return attributes;
 }

@@ -5,6 +5,8 @@
  */
 #include "arrival.h"
 
+#include "channel/wait_set.h"
+
 enum { TIMEOUT, DEVICE, REPORTS_DEATHS, COPY, INTO, MAX_ITEMS, LINGER, ARGUMENTS };
 
 /* Takes a message and brings its parts home. If that fails, the message is put back where it can be. */
@@ -141,6 +143,17 @@ static PyObject *take(struct cump_state *state, struct cump_arrival *arrival, st
     return NULL;
 }
 
+/* Exchanges the error that the next read is to raise. While there is one, the queue is ready for any wait. */
+static PyObject *defer(struct cump_py_handle *handle, PyObject *error)
+{
+    struct cump_wait patiently = {.deadline = CUMP_FOREVER};
+    PyObject *former = CUMP_EXCHANGE(handle->deferred, error);
+    Py_BEGIN_ALLOW_THREADS
+    cump_wait_sets_force(handle->lease, !!error - !!former, &patiently);
+    Py_END_ALLOW_THREADS
+    return former;
+}
+
 /* A batch's arrivals stay open until its end, so that all can be put back. */
 struct taken {
     struct cump_arrival arrival;
@@ -176,7 +189,7 @@ static PyObject *take_many(struct cump_py_handle *self, struct cump_arrival like
         if (PyErr_ExceptionMatches(state->Empty) || PyErr_ExceptionMatches(state->ShutDown))
             PyErr_Clear();
         else
-            Py_XSETREF(self->deferred, cump_py_take_error());
+            Py_XDECREF(defer(self, cump_py_take_error()));
     }
     for (struct taken *earlier; latest; latest = earlier) {
         earlier = latest->earlier;
@@ -198,8 +211,9 @@ PyObject *cump_py_get(PyObject *self, PyObject *const *args, Py_ssize_t count)
     struct cump_arrival arrival = {.receipt.queue = handle->lease};
     if (count != MAX_ITEMS && count != ARGUMENTS)
         return PyErr_Format(PyExc_TypeError, "get takes %d or %d arguments", MAX_ITEMS, ARGUMENTS);
-    if (handle->deferred)
-        return cump_py_raise_again(CUMP_EXCHANGE(handle->deferred, NULL));
+    PyObject *deferred = CUMP_LOAD(handle->deferred) ? defer(handle, NULL) : NULL;
+    if (deferred)
+        return cump_py_raise_again(deferred);
     if (cump_call_prepare(&call, args[TIMEOUT]) < 0)
         return NULL;
     arrival.receipt.reports_deaths = args[REPORTS_DEATHS] == Py_True;

@@ -80,8 +80,8 @@ static PyObject *configure(PyObject *module, PyObject *args, PyObject *keywords)
     for (size_t i = 0; keywords && i < COUNT(hooks); i++) {
         PyObject *value = PyDict_GetItemString(keywords, hooks[i].name);
         PyObject **slot = slot_of(PyModule_GetState(module), &hooks[i]);
-        if (value)
-            Py_XSETREF(*slot, Py_NewRef(value));
+        if (value && value != *slot) /* another thread may be calling the old one, so that is kept */
+            CUMP_STORE(*slot, Py_NewRef(value));
     }
     Py_RETURN_NONE;
 }
@@ -158,6 +158,9 @@ static PyModuleDef_Slot slots[] = {
     {Py_mod_exec, exec_module},
 #ifdef Py_mod_multiple_interpreters
     {Py_mod_multiple_interpreters, Py_MOD_MULTIPLE_INTERPRETERS_NOT_SUPPORTED}, /* one member a process */
+#endif
+#ifdef Py_mod_gil
+    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
 #endif
     {0},
 };

@@ -16,7 +16,8 @@
 #include "channel/transport.h"
 #include "memory/cuda/gpu.h"
 
-/* The Python objects that C needs, each set by name through configure(). */
+/* The Python objects that C needs, each set by name through configure(), in this order. Finding one of the
+ * last three set tells a thread that the rest of torch's are. */
 #define CUMP_HOOKS(X)   \
     X(Empty)            \
     X(Full)             \
@@ -32,13 +33,10 @@
     X(start_sweeper)    \
     X(load_torch)       \
     X(need_torch)       \
-    X(Tensor)           \
-    X(Parameter)        \
     X(own_copy)         \
     X(fill)             \
     X(note_writes)      \
     X(to_dlpack)        \
-    X(from_dlpack)      \
     X(is_torch_shared)  \
     X(is_gpu_shared)    \
     X(keep_for_stream)  \
@@ -47,10 +45,12 @@
     X(is_interruption)  \
     X(share_whole)      \
     X(exact_dtypes)     \
-    X(tensor_checks)
+    X(tensor_checks)    \
+    X(Parameter)        \
+    X(Tensor)           \
+    X(from_dlpack)
 
-#define CUMP_NAMES(X) \
-    X(dtype) X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in)
+#define CUMP_NAMES(X) X(dtype) X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {
@@ -113,6 +113,9 @@ PyObject *cump_none_or_raise(struct cump_state *state, int status);
 /* Clears the exception that is set and returns it, and the reverse. */
 PyObject *cump_py_take_error(void);
 PyObject *cump_py_raise_again(PyObject *error);
+
+/* An object's dict of attributes, or None if that is empty. */
+PyObject *cump_py_attributes(PyObject *object);
 
 /* A converter for PyArg_ParseTuple. */
 int cump_py_to_address(PyObject *object, void *address);

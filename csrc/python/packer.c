@@ -311,9 +311,9 @@ static int offer_array(struct cump_packer *packer, PyArrayObject *array)
 /* The flags that make a plain tensor the same as this one, or -1 if that takes more. */
 static int read_dress(struct cump_state *state, PyObject *tensor)
 {
-    PyObject **attributes = _PyObject_GetDictPtr(tensor);
-    if ((attributes && *attributes && PyDict_GET_SIZE(*attributes) > 0) ||
-        !cump_tensor_is_plain(state, tensor))
+    PyObject *attributes = cump_py_attributes(tensor);
+    Py_XDECREF(attributes);
+    if (attributes != Py_None || !cump_tensor_is_plain(state, tensor))
         return -1;
     int flags = (PyObject *)Py_TYPE(tensor) == state->Parameter ? CUMP_PART_PARAMETER : 0;
     if (!cump_is_not_false(PyObject_GetAttr(tensor, state->requires_grad)))

@@ -60,7 +60,7 @@ static void give_back_room(struct parcel *parcel)
     cump_send_leave_line(&parcel->outgoing);
 }
 
-static int take_steps(struct parcel *parcel, int steps)
+static int take_steps_locked(struct parcel *parcel, int steps)
 {
     struct cump_call call = {0};
     if (parcel->packer->call || (steps == CUMP_FILL) == (parcel->outgoing.flight != NULL))
@@ -71,6 +71,15 @@ static int take_steps(struct parcel *parcel, int steps)
     parcel->packer->call = NULL;
     if (parcel->is_abandoned)
         give_back_room(parcel);
+    return status;
+}
+
+static int take_steps(struct parcel *parcel, int steps)
+{
+    int status;
+    CUMP_LOCK_OBJECT(parcel);
+    status = take_steps_locked(parcel, steps);
+    CUMP_UNLOCK_OBJECT();
     return status;
 }
 
@@ -93,8 +102,10 @@ static PyObject *publish(PyObject *self, PyObject *unused)
 static PyObject *abandon(PyObject *self, PyObject *unused)
 {
     (void)unused;
+    CUMP_LOCK_OBJECT(self);
     ((struct parcel *)self)->is_abandoned = true;
     give_back_room((struct parcel *)self);
+    CUMP_UNLOCK_OBJECT();
     Py_RETURN_NONE;
 }
 

@@ -102,7 +102,9 @@ static PyObject *mark_torch_started(PyObject *module, PyObject *unused)
 static PyObject *use_other_streams(PyObject *module, PyObject *finder)
 {
     (void)module;
-    Py_XDECREF(CUMP_EXCHANGE(find_other_streams, Py_NewRef(finder)));
+    if (finder !=
+        CUMP_LOAD(find_other_streams)) /* another thread may be calling the old one, so that is kept */
+        CUMP_STORE(find_other_streams, Py_NewRef(finder));
     Py_RETURN_NONE;
 }
 

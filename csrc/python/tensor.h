@@ -17,7 +17,8 @@ struct cump_tensor {
 
 static inline bool cump_is_tensor(const struct cump_state *state, PyObject *object)
 {
-    return (PyObject *)Py_TYPE(object) == state->Tensor || (PyObject *)Py_TYPE(object) == state->Parameter;
+    return (PyObject *)Py_TYPE(object) == CUMP_LOAD(state->Tensor) ||
+           (PyObject *)Py_TYPE(object) == CUMP_LOAD(state->Parameter);
 }
 
 /* Consumes a call's result. An error counts as true: Python will meet it again, and say more. */

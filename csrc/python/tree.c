@@ -1,6 +1,11 @@
 #include "tree.h"
 
 #define DEEPEST 64 /* which also turns a cycle away */
+#ifdef Py_GIL_DISABLED
+#define HAS_EXACT_COUNTS false
+#else
+#define HAS_EXACT_COUNTS true /* of references */
+#endif
 #define LONGEST_TEXT (1 << 20)
 #define WRITTEN 2U /* marks a key in the packer's `known` */
 
@@ -138,9 +143,7 @@ static int write_ordered_dict(struct writer *writer, unsigned keep, PyObject *ob
     Py_XDECREF(keys);
     if (PyErr_Occurred() || result <= 0 || count != 0)
         return PyErr_Occurred() ? -1 : 0;
-    PyObject **attributes = _PyObject_GetDictPtr(object);
-    bool has_attributes = attributes && *attributes && PyDict_GET_SIZE(*attributes) > 0;
-    return write_item(writer, Py_NewRef(has_attributes ? *attributes : Py_None), depth);
+    return write_item(writer, cump_py_attributes(object), depth);
 }
 
 static int write_leaf(struct writer *writer, PyObject *object)
@@ -169,7 +172,7 @@ static int write_contents(struct writer *writer, unsigned keep, PyObject *object
 static int write_once(struct writer *writer, PyObject *object, int depth)
 {
     struct cump_packer *packer = writer->packer;
-    if (depth == 0 || Py_REFCNT(object) <= 2)
+    if (depth == 0 || (HAS_EXACT_COUNTS && Py_REFCNT(object) <= 2))
         return write_contents(writer, 0, object, depth);
     uint64_t *number = cump_map_slot(&packer->known, (uintptr_t)object, WRITTEN);
     if (!number || *number)
@@ -268,7 +271,8 @@ static PyObject *read_sequence(struct reader *reader, bool is_tuple, uint32_t co
 static int read_item(struct reader *reader, PyObject *dict, PyObject *target)
 {
     PyObject *key = read_object(reader, NULL);
-    PyObject *inner = key && target ? Py_XNewRef(PyDict_GetItemWithError(target, key)) : NULL;
+    PyObject *inner =
+        key && target && PyDict_Contains(target, key) > 0 ? PyObject_GetItem(target, key) : NULL;
     PyObject *value = key && (inner || !target) ? read_object(reader, inner) : NULL;
     int status = value ? PyObject_SetItem(dict, key, value) : -1;
     Py_XDECREF(key);

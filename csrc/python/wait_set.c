@@ -62,8 +62,6 @@ static PyObject *add(PyObject *self, PyObject *args)
     struct cump_lease *target = is_parcel ? cump_py_parcel_place(object) : cump_py_lease(state, object);
     if (!target) /* a parcel has no place if it was a stopped process that held it up */
         return is_parcel ? PyLong_FromLong(0) : NULL;
-    if (!is_parcel && ((struct cump_py_handle *)object)->deferred && flags & CUMP_WATCH_ONCE)
-        flags |= CUMP_WATCH_ALWAYS;
     struct cump_lease *set = lease_of(self);
     CUMP_RUN(&call, status, cump_wait_set_add(set, target, flags, key, &watch, &call.wait));
     return status < 0 ? cump_raise(state, status, NULL) : PyLong_FromUnsignedLongLong(watch);

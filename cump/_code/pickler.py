@@ -7,6 +7,7 @@ closure, a local class, and whatever a notebook, a REPL, an unguarded script or 
 from __future__ import annotations
 
 import functools
+import io
 import operator
 import os
 import pickle
@@ -218,6 +219,24 @@ class TaskPickler(_TaskPickling, ToWorker):
 
     def reducer_override(self, obj: Any) -> Any:
         return obj._reduce_to_result() if issubclass(type(obj), Deferred) else super().reducer_override(obj)
+
+
+@functools.cache
+def _judge(kind: type[TaskPickler]) -> TaskPickler:
+    return kind(io.BytesIO())
+
+
+def name_for(function: Any, kind: type[TaskPickler]) -> tuple[str, str] | None:
+    """The module and name by which that pickler would send a top-level function. With those in its place, most
+    calls need no pickler at all.
+    """
+    if (
+        type(function) is not FunctionType
+        or "." in function.__qualname__
+        or not _judge(kind)._goes_by_name(function)
+    ):
+        return None
+    return function.__module__, function.__qualname__
 
 
 class HostArgumentsPickler(TaskPickler):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from cump import _core
-from cump._code.pickler import ReplyPickler
+from cump._code.pickler import ReplyPickler, name_for
 from cump._compat.processes import Finalize
 from cump._errors import DomainError
 from cump._pool import results, worker
@@ -131,12 +131,16 @@ class Pool:
             self._caller().check_open()
         return is_ready
 
+    def _by_name(self, call: tuple[Any, ...]) -> tuple[Any, ...]:
+        name = name_for(call[0], self._crew.caller.pickler)
+        return (*name, call[1], call[2]) if name else call
+
     def _submit(self, index: int | None, call: tuple[Any, ...]) -> TaskFuture[Any]:
         name, names = _name(call[0]), self._crew.method_names
         method = names.get(name) or (
             names.setdefault(name, len(names) + 1) if len(names) < _MOST_NAMES else 0
         )
-        return self._caller().submit(name, call, method, _core.FUTURE, index)
+        return self._caller().submit(name, self._by_name(call), method, _core.FUTURE, index)
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> TaskFuture[_T]:
         """Run `fn(*args, **kwargs)` on the first worker that is free."""
@@ -157,7 +161,7 @@ class Pool:
     ) -> _T:
         task = None
         try:
-            task = self._caller().send(_call(func, args, kwds))
+            task = self._caller().send(self._by_name(_call(func, args, kwds)))
             result: _T = result_of(task, _name(func))
         except BaseException:
             if task:  # It may be Ctrl-C.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -68,13 +69,18 @@ class Worker:
             os._exit(1)  # The frameworks' own clean-up would abort.
 
 
+def _find(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, None) or getattr(importlib.import_module(module), name)
+
+
 def _run_one(worker: Worker) -> None:
     task = worker.handle.take(None, 0)
     assert task
     try:
         call = task.open_call(worker.device)
-        values = [call[0](*call[1], **call[2])]
-        del call
+        function = call[0] if len(call) == 3 else _find(call[0], call[1])
+        values = [function(*call[-2], **call[-1])]
+        del call, function
     except Exception as error:
         worker.reply([task], [], error)
     else:

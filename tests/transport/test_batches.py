@@ -97,3 +97,19 @@ def test_keeping_one_message_of_a_batch_does_not_pin_the_others(usage):
     kept = q.get_many(4)[2]
     assert usage.used("cpu") < 2 * MIB
     assert value_of(kept) == 2
+
+
+class FailsOnArrival:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_an_error_that_a_batch_has_put_off_keeps_the_queue_ready_until_it_is_raised():
+    q = cump.Queue()
+    descriptor = q.fileno()
+    q.put_many([1, FailsOnArrival()])
+    assert q.get_many(5) == [1]
+    assert (cump.wait([descriptor], 0), cump.wait([q], 0)) == ([descriptor], [q])
+    with pytest.raises(ValueError, match="not a number"):
+        q.get()
+    assert cump.wait([descriptor, q], 0) == []
