@@ -5,6 +5,7 @@ GROUPS = {
     "objects": "Python objects and NumPy arrays",
     "scaling": "many senders, one reader",
     "pool": "worker pools",
+    "actors": "cump.Actor: calls, chains, batches and replicas",
     "waiting": "calls and waits, and how their cost grows",
     "weights": "one state dict, many readers",
     "large": "many tensors, receiving in place, and checkpoints",

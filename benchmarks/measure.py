@@ -16,6 +16,10 @@ class WrongValue(Exception):
     """What arrived is not what was sent."""
 
 
+class HarmlessFailure(Exception):
+    """A cell failed, and its group's processes can go on to the next."""
+
+
 def check(got, expected, what):
     if got != expected:
         raise WrongValue(f"{what}: got {got}, expected {expected}")

@@ -19,6 +19,7 @@ import traceback
 from pathlib import Path
 
 from benchmarks import crew, report
+from benchmarks.measure import HarmlessFailure
 
 # A contender that fails this often in a group is left out of the rest of it, for that device. Of
 # cump's own failures only hangs count, so that each of its errors is shown.
@@ -65,6 +66,8 @@ def outcome_of(measure):
         if error.name.partition(".")[0] == "cump":
             raise
         return {"status": "missing", "detail": f"{error.name} is not installed"}
+    except HarmlessFailure as error:
+        return {"status": "failed", "detail": str(error)}
     return {"status": "ok", "value": figure.value, "extra": figure.extra}
 
 

@@ -169,8 +169,8 @@ class Actor:
             actor: Actor = slots.open_slot(_core.ACTOR, name).peek(timeout)
         except queue.Empty:
             raise TimeoutError(
-                f"no actor named {name!r} appeared within {timeout} s. Programs that were started apart share "
-                "their actors if each first calls cump.connect with the same name"
+                f"no actor named {name!r} appeared within {timeout} s. Programs that were started apart "
+                "share their actors if each first calls cump.connect with the same name"
             ) from None
         return actor
 

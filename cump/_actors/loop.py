@@ -99,9 +99,8 @@ async def _serve(construct: Callable[[], Replica]) -> None:
                     running.add(run := asyncio.ensure_future(_run(replica, job)))
                     run.add_done_callback(retire)
                     del job, run
-                    await asyncio.sleep(
-                        0
-                    )  # It starts before another is taken, which a free replica may want.
+                    # It starts before another is taken, which a free replica may want.
+                    await asyncio.sleep(0)
                 else:
                     room.release()
         while running:

@@ -180,7 +180,8 @@ class Replica:
 def _one_for_each(name: str, results: Any, count: int) -> list[Any]:
     if not isinstance(results, Sized) or isinstance(results, str | bytes | Mapping | set):
         raise TypeError(
-            f"{name} is batched, so it must return a list with a result for each call, not {type(results).__name__}"
+            f"{name} is batched, so it must return a list with a result for each call, "
+            f"not {type(results).__name__}"
         )
     if len(results) != count:
         raise ValueError(f"{name} returned {len(results)} result(s) for a batch of {count} call(s)")
