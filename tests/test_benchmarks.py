@@ -45,11 +45,12 @@ TROUBLED_GROUP = """
 
 def test_a_quick_run_fills_every_cell_and_its_results_can_be_shown_again(device, tmp_path):
     saved = tmp_path / "results.json"
-    options = ["--quick", "--device", device, "--patience", 60, "--json", saved]
+    groups = [group for group in GROUPS if group != "actors"]  # The next test runs that.
+    options = [*groups, "--quick", "--device", device, "--patience", 60, "--json", saved]
     printed = run_python("-m", "benchmarks", *options, timeout=115).stdout
     cells = json.loads(saved.read_text())["cells"]
 
-    assert {cell["group"] for cell in cells} == set(GROUPS) - (
+    assert {cell["group"] for cell in cells} == set(groups) - (
         {"objects", "waiting"} if device == "cuda" else set()
     )
     for cell in cells:
@@ -63,6 +64,16 @@ def test_a_quick_run_fills_every_cell_and_its_results_can_be_shown_again(device,
     shown = run_python("-m", "benchmarks", "queue", "--load", saved, "--chart", chart).stdout
     assert shown.splitlines()[-1] in printed
     assert "4 KiB round trip" in chart.read_text()
+
+
+def test_a_quick_run_of_the_actors_fills_every_cell(device, tmp_path):
+    pytest.importorskip("transformers")
+    saved = tmp_path / "results.json"
+    options = ["--quick", "--device", device, "--patience", 100, "--json", saved]
+    run_python("-m", "benchmarks", "actors", *options, timeout=115)
+    cells = json.loads(saved.read_text())["cells"]
+    assert [cell["status"] for cell in cells] == ["ok"] * (6 if device == "cuda" else 8)
+    assert not any(cell["extra"].get("the caller's CUDA contexts") for cell in cells)
 
 
 def test_a_wrong_value_a_hang_and_a_missing_peer_are_reported_and_the_run_goes_on(tmp_path):
