@@ -136,7 +136,7 @@ enum {
     CUMP_HOLD_HAS_READ = 128, /* of a queue */
     CUMP_HOLD_MAIN = 256,     /* of a pool's or a worker's owner, or a stream's or a mailbox's caller */
     CUMP_HOLD_LENDER = 512,   /* of a loan, until its lender has seen that it has no other */
-    CUMP_HOLD_CLAIM = 512,    /* of a named queue, by the one process that may put its single message */
+    CUMP_HOLD_CLAIM = 1024,   /* of a named queue, by the one process that may put its single message */
 };
 
 struct cump_hold {

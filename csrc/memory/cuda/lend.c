@@ -2,6 +2,7 @@
  * or freeing either waits for running kernels, so it is left to the janitor. */
 #include "driver.h"
 
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,7 +16,8 @@
 static_assert(sizeof(CUipcMemHandle) == CUMP_IPC_HANDLE_BYTES, "a loan holds the driver's handle");
 
 struct allocation {
-    struct allocation *next;
+    struct allocation *next, **link; /* in the list of idle ones */
+    bool is_indexed;
     struct cump_gpu *gpu;
     CUdeviceptr base;
     uint32_t users;
@@ -29,24 +31,48 @@ struct allocation {
 
 static struct {
     pthread_mutex_t lock;
-    struct allocation *first;
+    struct allocation *idle;
+    void *mappings; /* a tree, by lender and address */
 } allocations = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static int compare(const void *left, const void *right)
+{
+    const struct allocation *a = left;
+    const struct allocation *b = right;
+    if (a->lender != b->lender)
+        return a->lender < b->lender ? -1 : 1;
+    return (a->lender_address > b->lender_address) - (a->lender_address < b->lender_address);
+}
 
 static void add_allocation(struct allocation *allocation)
 {
     pthread_mutex_lock(&allocations.lock);
     allocation->users = 1;
-    allocation->next = allocations.first;
-    allocations.first = allocation;
+    struct allocation **entered =
+        allocation->pin ? (struct allocation **)tsearch(allocation, &allocations.mappings, compare) : NULL;
+    allocation->is_indexed = entered && *entered == allocation;
     pthread_mutex_unlock(&allocations.lock);
 }
 
 static void leave_allocation(struct allocation *allocation)
 {
     pthread_mutex_lock(&allocations.lock);
-    allocation->users--;
-    allocation->expires = cump_now() + allocation->lifetime;
+    if (--allocation->users == 0) {
+        allocation->expires = cump_now() + allocation->lifetime;
+        allocation->next = allocations.idle;
+        allocation->link = &allocations.idle;
+        if (allocation->next)
+            allocation->next->link = &allocation->next;
+        allocations.idle = allocation;
+    }
     pthread_mutex_unlock(&allocations.lock);
+}
+
+static void end_idleness(struct allocation *allocation)
+{
+    *allocation->link = allocation->next;
+    if (allocation->next)
+        allocation->next->link = allocation->link;
 }
 
 static void finish_lease(struct cump_lease *lease)
@@ -76,16 +102,17 @@ bool cump_allocations_tidy(bool at_once)
     bool has_idle = false;
     int64_t now = cump_now();
     pthread_mutex_lock(&allocations.lock);
-    for (struct allocation **link = &allocations.first; *link;) {
-        struct allocation *allocation = *link;
-        if (allocation->users == 0 && (at_once || now >= allocation->expires)) {
-            *link = allocation->next;
-            allocation->next = expired;
-            expired = allocation;
-        } else {
-            has_idle |= allocation->users == 0;
-            link = &allocation->next;
+    for (struct allocation *allocation = allocations.idle, *next; allocation; allocation = next) {
+        next = allocation->next;
+        if (!at_once && now < allocation->expires) {
+            has_idle = true;
+            continue;
         }
+        end_idleness(allocation);
+        if (allocation->is_indexed)
+            tdelete(allocation, &allocations.mappings, compare);
+        allocation->next = expired;
+        expired = allocation;
     }
     pthread_mutex_unlock(&allocations.lock);
     for (struct allocation *next; expired; expired = next) {
@@ -103,7 +130,8 @@ bool cump_allocations_tidy(bool at_once)
 void cump_allocations_resume_child(void)
 {
     pthread_mutex_init(&allocations.lock, NULL);
-    allocations.first = NULL;
+    allocations.idle = NULL;
+    allocations.mappings = NULL;
 }
 
 static int supply_private(struct cump_gpu *gpu, uint64_t bytes, struct cump_lease **lease,
@@ -209,11 +237,11 @@ int cump_loan_make(struct cump_memory *memory, const char *start, uint64_t bytes
 static struct allocation *reuse_mapping(const struct cump_loan_terms *terms)
 {
     pthread_mutex_lock(&allocations.lock);
-    struct allocation *found = allocations.first;
-    while (found && (found->lender != terms->lender || found->lender_address != terms->allocation))
-        found = found->next;
-    if (found)
-        found->users++;
+    struct allocation like = {.lender = terms->lender, .lender_address = terms->allocation};
+    struct allocation **entry = (struct allocation **)tfind(&like, &allocations.mappings, compare);
+    struct allocation *found = entry ? *entry : NULL;
+    if (found && found->users++ == 0)
+        end_idleness(found);
     pthread_mutex_unlock(&allocations.lock);
     return found;
 }
