@@ -17,6 +17,7 @@ from cump._transport import (
     pickling,
     targets,
 )
+from cump._transport.frameworks import torch_moves
 
 _has_warned_of_fallback = False
 
@@ -74,4 +75,5 @@ def install() -> None:
     lifecycle.install()
     children.install()
     captures.install()
+    torch_moves.install()
     frameworks.watch_streams()

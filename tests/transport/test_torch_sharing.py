@@ -1,5 +1,6 @@
 """cump's shared tensors among torch's own tools, and Hogwild."""
 
+import io
 import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
@@ -9,7 +10,7 @@ import pytest
 import cump
 from tests.support.processes import PATIENCE, in_fresh_interpreter
 from tests.support.tensors import MIB, finish_work, value_of
-from tests.transport.common import in_thread, round_trip
+from tests.transport.common import blocked, in_thread, round_trip
 
 torch = pytest.importorskip("torch")
 
@@ -82,6 +83,40 @@ def test_threads_that_share_one_tensor_at_once_all_get_references_to_it(rival):
 @in_fresh_interpreter  # The standard library keeps a socket for good once it has pickled a descriptor.
 def test_a_put_may_race_with_torchs_pickler_to_share_a_tensor():
     check_that_racers_all_get_references(lambda tensor: ForkingPickler.loads(ForkingPickler.dumps(tensor)))
+
+
+@in_fresh_interpreter
+def test_a_pickler_from_before_the_first_put_keeps_a_tensor_on_its_block():
+    pickler = ForkingPickler(file := io.BytesIO())
+    tensor = torch.ones(4)
+    alias = round_trip(tensor, share=True)
+    pickler.dump(tensor)
+    tensor += 1
+    assert [value_of(alias), value_of(pickle.loads(file.getvalue()))] == [2, 2]
+
+
+@pytest.mark.parametrize("by_pickler", [True, False])
+@in_fresh_interpreter
+def test_the_first_put_waits_for_a_move_that_torch_has_begun(by_pickler):
+    has_begun, may_move = threading.Event(), threading.Event()
+    move = torch.UntypedStorage._share_fd_cpu_
+
+    def move_late(storage):
+        has_begun.set()
+        may_move.wait(PATIENCE)
+        return move(storage)
+
+    torch.UntypedStorage._share_fd_cpu_ = move_late
+    tensor = torch.ones(4)
+    rival = in_thread(ForkingPickler.dumps if by_pickler else torch.Tensor.share_memory_, tensor)
+    has_begun.wait(PATIENCE)
+    round_trip(torch.ones(1))
+    put = blocked(lambda: round_trip(tensor, share=True))
+    may_move.set()
+    rival.result(PATIENCE)
+    alias = put.result(PATIENCE)
+    tensor += 1
+    assert value_of(alias) == 2
 
 
 def add_one_to_all(*tensors):

@@ -179,7 +179,7 @@ def test_writing_to_one_tensor_of_a_message_leaves_its_neighbours_alone(device):
 
 
 @pytest.mark.parametrize("count", [2, 37, 300, 5000])
-def test_many_tensors_of_odd_sizes_and_alignments_arrive_exactly_in_a_block_for_each_size(
+def test_many_tensors_of_odd_sizes_and_alignments_arrive_exactly_in_few_blocks(
     device, count, usage
 ):
     source = patterned((4 * MIB,), torch.uint8, device)

@@ -9,11 +9,17 @@ import torch
 from torch.multiprocessing import reductions
 
 from cump import _core
-from cump._compat import cpython, torch_loader, torch_memory, torch_tensors
+from cump._compat import torch_loader, torch_memory, torch_tensors
 from cump._compat.torch_tensors import MODULE_PARTS
 from cump._errors import DeviceError
 from cump._transport import frameworks
-from cump._transport.frameworks import torch_attributes, torch_cuda, torch_identity, torch_storage
+from cump._transport.frameworks import (
+    torch_attributes,
+    torch_cuda,
+    torch_identity,
+    torch_moves,
+    torch_storage,
+)
 from cump._transport.pickling import registered_reducer
 
 _torch: Any = torch  # For its untyped parts.
@@ -166,7 +172,7 @@ def _reduce_plain(tensor: torch.Tensor, rules: Rules) -> Any:
 def _own_reducer(subclass: type) -> Any:
     """One that is registered for a subclass, unless it only asks for a plain tensor's treatment."""
     reducer = None if subclass is torch.nn.Parameter else registered_reducer(subclass)
-    is_standard = isinstance(reducer, _SparesBlocks) and reducer.otherwise is _torch_reduce_tensor
+    is_standard = isinstance(reducer, torch_moves.Reducer) and reducer.original is _torch_reduce_tensor
     return None if is_standard or reducer is _torch_reduce_tensor else reducer
 
 
@@ -273,35 +279,19 @@ def _is_shared(value: Any) -> bool:
     return torch_storage.is_strided(value) and torch_storage.is_shared(value.untyped_storage())
 
 
-class _SparesBlocks:
-    """A reducer for multiprocessing's own queues and pipes.
-
-    torch's would move a CPU tensor off its block, and can't send a CUDA one at all.
-    """
-
-    def __init__(self, otherwise: Callable[[Any], Any]) -> None:
-        self.otherwise = otherwise
-
-    def __call__(self, value: Any) -> Any:
-        with torch_storage.moving:
-            if _locate(value):
-                return _reduce(value, _Rules())
-            if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
-                torch_storage.mark_passed(value)
-            return self.otherwise(value)
-
-
-def _spare_blocks(kind: type, reducer: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Applies to later reducers too, such as those of another call to init_reductions."""
-    applies = (
-        kind in (torch.Tensor, torch.nn.Parameter, torch.UntypedStorage) or reducer is _torch_reduce_tensor
-    )
-    return _SparesBlocks(reducer) if applies and not isinstance(reducer, _SparesBlocks) else reducer
+def _spare_blocks(original: Callable[[Any], Any], value: Any) -> Any:
+    """torch's reducers would move a CPU tensor off its block, and can't send a CUDA one at all."""
+    if _locate(value):
+        return _reduce(value, _Rules())
+    if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
+        torch_storage.mark_passed(value)
+    return original(value)
 
 
 def _install() -> None:
     base = _torch.Tensor
     torch_storage.install()
+    torch_moves.reduce = _spare_blocks
     _core.use_dlpack_exchange(getattr(base, "__dlpack_c_exchange_api__", None))
     _core.configure(
         to_dlpack=_torch.utils.dlpack.to_dlpack,
@@ -318,7 +308,6 @@ def _install() -> None:
         Parameter=torch.nn.Parameter,
         Tensor=torch.Tensor,
     )
-    cpython.adjust_reducers(_spare_blocks)
     torch_loader.before_pinning(lambda tensor: torch_storage.page_lock(tensor, torch.cuda.current_device()))
     frameworks.register(
         frameworks.Adapter(

@@ -11,9 +11,8 @@ from __future__ import annotations
 import functools
 import math
 import os
-import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,22 +21,12 @@ from cump import _core
 from cump._compat import torch_memory, torch_tensors
 from cump._compat.torch_memory import Storage
 from cump._transport import domain, frameworks, memory
-from cump._transport.frameworks import torch_cuda, torch_identity
+from cump._transport.frameworks import torch_cuda, torch_identity, torch_moves
 
 _torch: Any = torch  # For its untyped parts.
 
 _ALIGNMENT = 256
 _WORTH_PAGE_LOCKING = (256 << 10) + 1  # Bytes. Less shares its segment with every queue's small messages.
-
-_torch_share_memory = torch.UntypedStorage.share_memory_
-
-moving = threading.RLock()
-"""Held from finding that a storage is private until it has moved, so that it moves only once."""
-
-
-def _forget_lock() -> None:
-    global moving
-    moving = threading.RLock()
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
@@ -227,7 +216,7 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
         torch_memory.address_of(s): s for s in map(torch.Tensor.untyped_storage, tensors)
     }
     movable = defaultdict(list)
-    with moving:
+    with torch_moves.moving:
         for storage in storages.values():
             if storage.is_cuda and frameworks.lent_owner(storage.data_ptr(), storage.nbytes()):
                 storage._cump_lends = True  # Its borrowers couldn't follow it, so it stays where it is.
@@ -275,7 +264,7 @@ def reference(storage: Storage, tensors: int = 0) -> _core.Span | None:
     """The span by which a storage goes by reference. None if only torch's own means can send it."""
     device = _device_of(storage)
     stream = torch_cuda.current_stream(device)
-    with moving:
+    with torch_moves.moving:
         mark_passed(storage)
         if span := locate(storage):
             _core.set_resizable(storage, False, False)
@@ -305,13 +294,11 @@ def share_whole(tensor: torch.Tensor, rule: bool | None) -> _core.Span | None:
     return reference(storage, 1)
 
 
-@functools.wraps(_torch_share_memory)
-def _share_memory(storage: Storage, *args: Any, **kwargs: Any) -> Any:
-    with moving:
-        if not locate(storage):
-            _torch_share_memory(storage, *args, **kwargs)
-        if storage.device.type == "cpu" or not hasattr(storage, "_cump_passed"):
-            _mark_shared(storage)
+def _share_memory(original: Callable[..., Any], storage: Storage, /, *args: Any, **kwargs: Any) -> Any:
+    if not locate(storage):
+        original(storage, *args, **kwargs)
+    if storage.device.type == "cpu" or not hasattr(storage, "_cump_passed"):
+        _mark_shared(storage)
     return storage
 
 
@@ -326,6 +313,5 @@ def install() -> None:
     """Teach torch that cump's memory is shared already, or it would quietly move a tensor off its block."""
     torch_memory.find_layout()
     _core.use_team(os.fsencode(os.path.join(torch_cuda.LIBRARIES, "libtorch_cpu.so")))
-    _torch.UntypedStorage.share_memory_ = _share_memory
+    torch_moves.share_memory = _share_memory
     _torch.UntypedStorage.is_shared = _is_seen_by_others
-    os.register_at_fork(after_in_child=_forget_lock)
