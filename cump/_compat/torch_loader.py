@@ -44,13 +44,17 @@ def always_stack_with(stack: Callable[[Any], Any]) -> None:
     collation.default_collate_fn_map.update(_rules(stack))
 
 
+def _has_cuda() -> bool:
+    return torch.cuda.is_available() and not torch.version.hip
+
+
 def before_pinning(prepare: Callable[[torch.Tensor], object]) -> None:
     """Have loaders pass each tensor to `prepare` before they ask for a page-locked copy of it."""
     standard = _pinning.pin_memory
 
     @functools.wraps(standard)
     def pin_memory(data: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(data, torch.Tensor) and torch.cuda.is_available() and not torch.version.hip:
+        if isinstance(data, torch.Tensor) and _has_cuda():
             prepare(data)
         return standard(data, *args, **kwargs)
 
@@ -66,7 +70,7 @@ class Recipe(NamedTuple):
     collate_fn: Any
     drop_last: bool
     worker_init_fn: Any
-    count: int
+    num_workers: int
     base_seed: int
 
     def seed_worker(self, index: int, seed_index: int, pipe_seed: int | None) -> None:
@@ -78,7 +82,7 @@ class Recipe(NamedTuple):
             numpy.random.seed(_workers._generate_state(self.base_seed, seed_index))
         self.seed_pipe(pipe_seed)
         _workers._worker_info = _workers.WorkerInfo(
-            id=index, num_workers=self.count, seed=seed, dataset=self.dataset
+            id=index, num_workers=self.num_workers, seed=seed, dataset=self.dataset
         )
 
     def seed_pipe(self, seed: int | None) -> None:
@@ -130,9 +134,14 @@ class Iterator(dataloader._BaseDataLoaderIter):
     def pipe_seed(self) -> int | None:
         return self._shared_seed
 
+    @property
+    def pins(self) -> bool:
+        """Whether the loader's pin_memory applies, and means CUDA's."""
+        return bool(self._pin_memory) and _has_cuda()
+
     def next_indices(self) -> Any:
         """Raises StopIteration at the sampler's end."""
-        return self._next_index()
+        return self._next_index()  # type: ignore[no-untyped-call]
 
     def pinned(self, batch: Any) -> Any:
         """As the loader's pin_memory asks."""

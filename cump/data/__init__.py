@@ -11,6 +11,7 @@ from cump._compat import torch_loader
 from cump._process import settings
 from cump._transport import devices
 from cump.data import _epochs
+from cump.data._context import LoaderContext
 
 __all__ = ["DataLoader"]
 
@@ -71,6 +72,16 @@ class DataLoader(torch_loader.Loader, Generic[_T_co]):
         if device is not None:
             devices.parse(device)
         self.in_order, self.device, self.retries = in_order, device, settings.retries(retries)
+
+    @property
+    def multiprocessing_context(self) -> Any:
+        """cump's, for the same start method, so that a loader made from these arguments uses cump too."""
+        given = super().multiprocessing_context
+        return LoaderContext(given, self.retries) if self.num_workers else given
+
+    @multiprocessing_context.setter
+    def multiprocessing_context(self, context: Any) -> None:
+        vars(torch.utils.data.DataLoader)["multiprocessing_context"].fset(self, context)
 
     def _new_iterator(self) -> Any:
         return _epochs.FromWorkers(self) if self.num_workers else _epochs.InProcess(self)

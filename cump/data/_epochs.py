@@ -6,14 +6,13 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import multiprocessing
 import time
 import weakref
-from multiprocessing import util
 from typing import Any
 
 from cump import _core
 from cump._compat import torch_loader
+from cump._compat.processes import Finalize
 from cump._errors import Error
 from cump._pool import worker as workers
 from cump._pool.crew import Crew
@@ -21,6 +20,7 @@ from cump._pool.futures import died, failure_of
 from cump._process import output, settings
 from cump._process.process import SupervisedProcess
 from cump._transport import frameworks
+from cump._transport.frameworks import torch_storage
 from cump._transport.interrupts import is_interruption
 from cump._transport.queues import Queue
 from cump.data import _worker
@@ -28,6 +28,8 @@ from cump.data._upload import Upload, uploader_for
 from cump.multiprocessing.pool import start_worker
 
 _TIME_TO_FINISH = 5.0  # Seconds for which a batch that nobody wants any more may go on loading.
+_TIME_TO_START = 30.0  # Seconds, beyond `timeout`, that a loader with retries waits for a new worker.
+_FATAL = (_core.DIED, _core.TIMED_OUT)
 
 
 class InProcess(torch_loader.Iterator):
@@ -64,11 +66,11 @@ class _Starter:
         self, recipe: torch_loader.Recipe, method: str, retries: int, epoch: tuple[int, Any]
     ) -> None:
         self._recipe, self._method, self._retries = recipe, method, retries
-        self._starts: collections.Counter[int] = collections.Counter()
+        self.starts = [0] * recipe.num_workers
         self.epoch = epoch
 
     def __call__(self, place: settings.Settings, handle: _core.Worker, version: int) -> SupervisedProcess:
-        starts = self._starts[place.index]
+        starts = self.starts[place.index]
         if starts and (self._recipe.is_iterable or not self._retries):
             crew = self.crew()
             assert crew and crew.last_death
@@ -77,8 +79,9 @@ class _Starter:
         # A replacement has seeds of its own, or it would repeat the augmentations of the worker before it.
         identity = (place.index, place.index + starts * place.count, self.epoch)
         worker = workers.Worker(handle, False, _worker.BatchPickler)
-        process = start_worker(self._method, place, _worker.serve, (worker, self._recipe, *identity))
-        self._starts[place.index] += 1
+        with _worker.interrupts_held() if self._method == "fork" else contextlib.nullcontext():
+            process = start_worker(self._method, place, _worker.serve, (worker, self._recipe, *identity))
+        self.starts[place.index] += 1
         return process
 
     @property
@@ -112,26 +115,29 @@ class FromWorkers(torch_loader.Iterator):
             raise ValueError(f"prefetch_factor must be at least 1, not {loader.prefetch_factor}")
         super().__init__(loader)
         frameworks.load("torch")
-        self._method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        self._method = loader.multiprocessing_context.get_start_method()
         self._uploader = uploader_for(loader.device)
         self._patience, self._retries = loader.timeout or None, loader.retries
+        self._can_retry = bool(self._retries) and not self.recipe.is_iterable
         self._is_ordered, self._is_persistent = loader.in_order, loader.persistent_workers
         self._window = loader.prefetch_factor * loader.num_workers
         self._epochs = itertools.count()
         self._orders: collections.deque[_Order] = collections.deque()
-        self._crew: Crew | None = None
-        self.begin_epoch(loader)
+        self._epoch = (next(self._epochs), self.pipe_seed)
+        self._crew: Crew | None = self._start_workers()
+        self.restart_sampler(loader)
+        self._deal_first()
 
     def _start_workers(self) -> Crew:
         self._starter = _Starter(self.recipe, self._method, self._retries, self._epoch)
         plan = settings.plan(
-            self.recipe.count, devices=None, env=None, threads=None, preload=(), ignore_interrupts=True
+            self.recipe.num_workers, devices=None, env=None, threads=None, preload=(), ignore_interrupts=True
         )
-        limit = self._patience if self._retries and not self.recipe.is_iterable else None
+        limit = self._patience if self._can_retry else None
         words = ("loader", "the DataLoader's worker", "timeout")
         crew = Crew(plan, self._starter, words, "DataLoader", 0, limit)
         self._starter.crew = weakref.ref(crew)
-        self._end_workers = util.Finalize(self, _end_workers, (crew, self._orders))
+        self._end_workers = Finalize(self, _end_workers, (crew, self._orders))
         return crew
 
     def begin_epoch(self, loader: Any) -> None:
@@ -139,11 +145,14 @@ class FromWorkers(torch_loader.Iterator):
         self.restart_sampler(loader)
         self._epoch = (next(self._epochs), self.pipe_seed)
         self._orders.clear()
-        if self._crew and self._crew.pool.read(False)[1]:
+        if self._crew and (self._crew.pool.read(False)[1] or (self._crew.last_death and not self._can_retry)):
             self.close()
         self._crew = self._crew or self._start_workers()
         self._starter.epoch = self._epoch
-        self._active = collections.deque(range(self.recipe.count))  # The next to be dealt to is first.
+        self._deal_first()
+
+    def _deal_first(self) -> None:
+        self._active = collections.deque(range(self.recipe.num_workers))  # The next to be dealt to is first.
         self._unsent: list[Any] = []
         self._top_up()
 
@@ -159,7 +168,7 @@ class FromWorkers(torch_loader.Iterator):
     def _top_up(self) -> None:
         while len(self._orders) < self._window and self._active:
             try:
-                self._unsent = self._unsent or [self.next_indices()]
+                self._unsent = self._unsent or [_kept(self.next_indices())]
             except StopIteration:
                 return
             worker: int | None = self._active[0]
@@ -175,40 +184,50 @@ class FromWorkers(torch_loader.Iterator):
             self._unsent = []
             self._active.rotate(-1)
 
-    def _await_next(self) -> _Order:
-        patience = None if self._retries and not self.recipe.is_iterable else self._patience
+    def _first_finished(self, patience: float | None) -> _Order | None:
         if self._is_ordered or self._orders[0].reply:
-            if self._orders[0].wait(patience) > _core.RUNNING:
-                return self._orders[0]
-        else:
-            watches = _core.WaitSet()
-            for position, order in enumerate(self._orders):
-                assert order.task
-                watches.add(order.task, 0, position)
-            if ready := watches.poll(patience):
-                return self._orders[min(ready)]
-        raise RuntimeError(f"DataLoader timed out after {self._patience} seconds")
+            return self._orders[0] if self._orders[0].wait(patience) > _core.RUNNING else None
+        watches = _core.WaitSet()
+        for position, order in enumerate(self._orders):
+            assert order.task
+            watches.add(order.task, 0, position)
+        ready = watches.poll(patience)
+        return self._orders[min(ready)] if ready else None
+
+    def _await_next(self) -> _Order:
+        """With retries, the supervisor times each batch. That leaves a worker that never takes one."""
+        patience = self._patience
+        if patience and self._can_retry:
+            patience += max(patience * self._window, _TIME_TO_START)
+        while True:
+            starts = sum(self._starter.starts)
+            if order := self._first_finished(patience):
+                return order
+            if not self._can_retry or starts == sum(self._starter.starts):
+                raise RuntimeError(f"DataLoader timed out after {patience} seconds")
 
     def _open(self, order: _Order) -> Upload:
         if task := order.task:
             output.drain()
-            order.reply = (
-                self._uploader.start(task.open) if self._uploader else Upload(task.open(None), [], None)
-            )
+            if self._uploader:
+                order.reply = self._uploader.start(task.open)
+            else:  # A batch's own pin_memory method then finds nothing to copy.
+                order.reply = Upload(task.open(torch_storage.pin_in_place if self.pins else None), [], None)
             order.task = None  # Its memory can be used again as soon as the upload has run.
         assert order.reply
         return order.reply
 
     def _recover(self, order: _Order, state: int) -> None:
         """Load a batch again, or else give it up and raise why."""
-        has_died = state in (_core.DIED, _core.TIMED_OUT)
-        if has_died and order.attempts <= self._retries and not self.recipe.is_iterable:
+        if state in _FATAL and self._can_retry and order.attempts <= self._retries:
             order.task, order.attempts = self._send(order.worker, order.indices), order.attempts + 1
             return
+        if state == _core.ENDED and not self._can_retry:  # The death that ended them all says the most.
+            order = next((each for each in self._orders if each.wait(0) in _FATAL), order)
         what = "a batch" if self.recipe.is_iterable else f"the batch of {_worker.describe(order.indices)}"
         assert order.task
-        error = failure_of(order.task, state, what)
-        if has_died:
+        error = failure_of(order.task, state := order.wait(0), what)
+        if state in _FATAL:
             error.args = (f"{error}{self._starter.advice}",)
         self._orders.remove(order)
         try:
@@ -239,7 +258,7 @@ class FromWorkers(torch_loader.Iterator):
             self._orders.remove(order)
             if upload.batch:
                 break
-            if order.worker in self._active:
+            if order.worker is not None and order.worker in self._active:
                 self._active.remove(order.worker)
         self._top_up()
         self._upload_ahead()
@@ -254,13 +273,20 @@ class FromWorkers(torch_loader.Iterator):
                     raise
 
 
+def _kept(indices: Any) -> Any:
+    """A sampler may fill one list again and again, and a retry needs what it held."""
+    return indices.copy() if type(indices) is list else indices
+
+
 def _end_workers(crew: Crew, orders: collections.deque[_Order]) -> None:
     deadline = time.monotonic() + _TIME_TO_FINISH
-    with contextlib.suppress(Error):
-        tasks = [order.task for order in orders if order.task]
-        orders.clear()
-        for task in tasks:
-            task.command(_core.CANCEL)
-        for task in tasks:
-            task.wait(deadline - time.monotonic())
-    crew.terminate(gently=True)
+    try:
+        with contextlib.suppress(Error):
+            tasks = [order.task for order in orders if order.task]
+            orders.clear()
+            for task in tasks:
+                task.command(_core.CANCEL)
+            for task in tasks:
+                task.wait(deadline - time.monotonic())
+    finally:
+        crew.terminate(gently=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import reprlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from cump._code.pickler import ReplyPickler
 from cump._compat import torch_loader
 from cump._pool import worker as workers
 from cump._process import remote
+from cump._transport.memory import with_room
 from cump.multiprocessing import _collate
 
 _indices_text = reprlib.Repr()
@@ -75,22 +77,36 @@ class _Loading:
         indices = None
         try:
             epoch, indices = task.open_call(None)
-            task.send(self.load(epoch, indices), _core.RETURNED, BatchPickler)
+            batch = self.load(epoch, indices)
+            workers.flush_output()
+            with_room(task.send, batch, _core.RETURNED, BatchPickler)
         except Exception as error:
             where = f"in the DataLoader's worker {self._index}"
             if not self._recipe.is_iterable:
                 where += f", while it loaded {describe(indices)}"
+            workers.flush_output()
             task.send(remote.pack(error).noting(where), _core.RAISED, BatchPickler)
-        workers.flush_output()
 
 
 def _exhausted(indices: object) -> None:
     raise StopIteration
 
 
+@contextlib.contextmanager
+def interrupts_held() -> Iterator[None]:
+    """Around a fork, so that Ctrl-C can't end the worker before it has its own handler."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def serve(worker: workers.Worker, recipe: torch_loader.Recipe, *identity: Any) -> None:
     gc.freeze()  # A fork has the trainer's garbage, and would abort if it freed a CUDA tensor there.
     signal.signal(signal.SIGINT, lambda *_: None)  # The trainer has it too, and decides.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's own handler.
     torch_loader.always_stack_with(_collate.stack)
     loading = _Loading(recipe, *identity)

@@ -129,12 +129,6 @@ def test_a_module_keeps_its_parts_in_three_attributes():
     assert holders == set(torch_tensors.MODULE_PARTS)
 
 
-def test_collation_asks_the_given_function_for_nested_tensors_and_then_torch():
-    batch = [{"x": (torch.ones(2), 5)}] * 3
-    assert torch_runtime.collate(batch, len)["x"][0] == 3
-    assert torch_runtime.collate(batch, lambda tensors: None)["x"][0].shape == (3, 2)
-
-
 @in_fresh_interpreter
 def test_a_call_that_waits_for_cuda_does_not_start_it():
     calls = []

@@ -50,6 +50,9 @@ class Box:
     def __init__(self, content):
         self.content = content
 
+    def pin_memory(self):
+        return Box(self.content.pin_memory())
+
 
 def awkward(samples):
     images, labels = torch.utils.data.default_collate(samples)
@@ -181,6 +184,23 @@ def test_pin_memory_copies_nothing_and_a_dropped_batch_outlasts_its_upload(whose
             copies.append((images.to(GPU, non_blocking=True), labels.to(GPU, non_blocking=True)))
     stream.synchronize()
     check(copies)
+
+
+def boxed(samples):
+    return Box(torch.stack([image for image, _ in samples]))
+
+
+@in_fresh_interpreter
+def test_a_batch_with_its_own_pin_memory_method_is_not_copied_either():
+    for box in DataLoader(Images(), BATCH, num_workers=2, pin_memory=True, collate_fn=boxed):
+        assert box.content.is_pinned()
+        assert in_cumps_memory(box.content)
+
+
+@in_fresh_interpreter(CUMP_RELEASE_FENCE="stream")
+def test_under_the_stream_fence_pin_memory_copies_and_uploads_stay_right():
+    assert all(images.is_pinned() and not in_cumps_memory(images) for images, _ in pinning_loader("cump"))
+    test_a_slow_upload_is_waited_for_and_its_source_is_not_reused(2)
 
 
 class Contexts(Images):

@@ -308,7 +308,7 @@ def _install() -> None:
         Parameter=torch.nn.Parameter,
         Tensor=torch.Tensor,
     )
-    torch_loader.before_pinning(lambda tensor: torch_storage.page_lock(tensor, torch.cuda.current_device()))
+    torch_loader.before_pinning(torch_storage.pin_in_place)
     frameworks.register(
         frameworks.Adapter(
             types=(torch.Tensor, torch.UntypedStorage),

@@ -113,6 +113,19 @@ def page_lock(tensor: torch.Tensor, ordinal: int) -> bool:
     return span is not None and span.page_lock(ordinal)
 
 
+@functools.cache
+def _fences_every_stream() -> bool:
+    return not frameworks.fences_streams()
+
+
+def pin_in_place(tensor: torch.Tensor) -> torch.Tensor:
+    """For a loader's pin_memory. The program may upload on any stream, which the stream fence would miss."""
+    ordinal = torch.cuda.current_device()
+    if _fences_every_stream():
+        page_lock(tensor, ordinal)
+    return tensor
+
+
 def tie(first: Any, second: Any) -> Any:
     """Put a tensor or span of a message on the storage of an earlier one that has the same bytes."""
     storage = from_span(first) if isinstance(first, _core.Span) else first.untyped_storage()

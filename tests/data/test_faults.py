@@ -1,0 +1,254 @@
+"""Samples that raise, workers that die or hang, and programs that stop part-way."""
+
+import ctypes
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import cump
+from cump.data import DataLoader, _epochs
+from tests.data.datasets import Drawn, Numbers, Troubled, TroubledStream, hang_deafly, indices_of
+from tests.support.processes import PATIENCE, die, fresh_environment, is_gone, sleep_forever, wait_until
+from tests.support.usage import Usage
+
+EVERY_SAMPLE = list(range(24))
+WITHOUT_THE_THIRD_BATCH = [*range(8), *range(12, 24)]
+
+
+def loader_of(dataset, **options):
+    defaults = {"batch_size": 4, "num_workers": 2, "multiprocessing_context": "fork"}
+    return DataLoader(dataset, **defaults | options)
+
+
+class Corrupt(Exception):
+    def __init__(self, path, offset):
+        super().__init__(f"{path} is corrupt at {offset}")
+        self.offset = offset
+
+
+def read_a_bad_file():
+    raise Corrupt("cat.jpg", 7)
+
+
+def test_a_samples_error_has_its_type_traceback_and_indices_and_the_epoch_can_go_on():
+    batches = iter(loader_of(Troubled(read_a_bad_file), retries=1))
+    before = indices_of(itertools.islice(batches, 2))
+    with pytest.raises(Corrupt) as caught:
+        next(batches)
+    assert (str(caught.value), caught.value.offset) == ("cat.jpg is corrupt at 7", 7)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert "in read_a_bad_file" in shown
+    assert "worker 0, while it loaded the indices [8, 9, 10, 11]" in shown
+    assert before + indices_of(batches) == WITHOUT_THE_THIRD_BATCH
+
+
+def stop():
+    raise StopIteration
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "kind", "text"),
+    [
+        (TroubledStream(read_a_bad_file), {}, Corrupt, "cat.jpg"),
+        (Numbers(), {"worker_init_fn": lambda _: read_a_bad_file()}, Corrupt, "cat.jpg"),
+        (Numbers(), {"collate_fn": lambda _: read_a_bad_file()}, Corrupt, "cat.jpg"),
+        (Numbers(), {"collate_fn": lambda _: threading.Lock()}, TypeError, "pickle"),
+        ([torch.ones(1 << 16), torch.ones(2)], {}, RuntimeError, "equal size"),
+        (Troubled(stop), {}, RuntimeError, "StopIteration"),
+        (Numbers(), {"prefetch_factor": 0}, ValueError, "prefetch_factor"),
+        (Numbers(), {"retries": -1}, ValueError, "retries"),
+        (Numbers(), {"device": "gpu"}, ValueError, "unknown device"),
+        (Numbers(), {"device": "cuda:63"}, cump.DeviceError, "cuda:63"),
+        (Numbers(), {"multiprocessing_context": "thread"}, ValueError, "start method"),
+    ],
+)
+def test_other_errors_name_their_cause(dataset, options, kind, text):
+    with pytest.raises(kind, match=text):
+        list(loader_of(dataset, **options))
+
+
+def crash():
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # pytest's handler would print a stack.
+    ctypes.string_at(0)
+
+
+@pytest.mark.parametrize(
+    ("what", "text", "exitcode"),
+    [
+        (die, "SIGKILL.*out-of-memory", -9),
+        (crash, "SIGSEGV.*bad memory access", -11),
+        (lambda: sys.exit(3), "exited with code 3", 3),
+    ],
+)
+def test_a_death_gives_the_batch_the_signal_and_the_likely_cause(what, text, exitcode):
+    with pytest.raises(cump.WorkerDied, match=rf"(?s)\[8, 9, 10, 11\].*{text}.*retries=1") as caught:
+        list(loader_of(Troubled(what)))
+    assert caught.value.exitcode == exitcode
+
+
+class SlowThenFatal(Troubled):
+    def __getitem__(self, index):
+        return super().__getitem__(index) if index else sleep_forever()
+
+
+def test_a_death_is_reported_with_its_own_batch_while_an_earlier_one_is_still_loading():
+    with pytest.raises(cump.WorkerDied, match=r"\[4, 5, 6, 7\].*SIGKILL"):
+        list(loader_of(SlowThenFatal(die, 5)))
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+@pytest.mark.parametrize(("what", "timeout"), [(die, 0), (hang_deafly, 1)])
+def test_with_retries_each_sample_comes_exactly_once(what, timeout, in_order, tmp_path):
+    dataset = Troubled(what, folder=tmp_path, times=1 if timeout else 2)
+    seen = indices_of(loader_of(dataset, retries=2, timeout=timeout, in_order=in_order))
+    assert (seen if in_order else sorted(seen)) == EVERY_SAMPLE
+    assert len(os.listdir(tmp_path)) == dataset.times + 1
+
+
+def test_a_batch_that_kills_every_worker_raises_once_its_retries_are_spent(tmp_path):
+    batches = iter(loader_of(Troubled(die, folder=tmp_path, times=99), retries=2))
+    before = indices_of(itertools.islice(batches, 2))
+    with pytest.raises(cump.WorkerDied, match=r"\[8, 9, 10, 11\]"):
+        next(batches)
+    assert before + indices_of(batches) == WITHOUT_THE_THIRD_BATCH
+    assert len(os.listdir(tmp_path)) == 3
+
+
+class OneList:
+    def __iter__(self):
+        batch = []
+        for first in range(0, 24, 4):
+            batch[:] = range(first, first + 4)
+            yield batch
+
+
+def test_a_retry_loads_the_indices_that_the_sampler_gave_at_the_time(tmp_path):
+    loader = loader_of(Troubled(die, 1, tmp_path), batch_size=1, batch_sampler=OneList(), retries=1)
+    assert indices_of(loader) == EVERY_SAMPLE
+
+
+class DrawnAndFatal(Troubled):
+    def __getitem__(self, index):
+        super().__getitem__(index)
+        return Drawn()[index][1]
+
+
+def test_a_replacement_does_not_repeat_the_draws_of_the_worker_before_it(tmp_path):
+    batches = list(loader_of(DrawnAndFatal(die, folder=tmp_path), retries=1))
+    for source in ("random", "numpy", "torch"):
+        values = torch.cat([batch[source].flatten() for batch in batches]).tolist()
+        assert len(set(values)) == len(values)
+
+
+def test_an_iterable_dataset_says_that_it_cannot_be_resumed():
+    with pytest.raises(cump.WorkerDied, match=r"(?s)SIGKILL.*can't be resumed"):
+        list(loader_of(TroubledStream(die), retries=1))
+
+
+def test_persistent_workers_start_again_after_a_death_has_ended_an_epoch(tmp_path):
+    loader = loader_of(Troubled(die, folder=tmp_path), persistent_workers=True)
+    with pytest.raises(cump.WorkerDied):
+        list(loader)
+    assert indices_of(loader) == EVERY_SAMPLE
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Troubled(hang_deafly, 0), {}),
+        (Troubled(sleep_forever, 0), {"in_order": False}),
+        (Numbers(), {"worker_init_fn": lambda _: sleep_forever(), "retries": 1}),
+    ],
+)
+def test_a_worker_that_hangs_times_out_and_is_ended(dataset, options, monkeypatch):
+    monkeypatch.setattr(_epochs, "_TIME_TO_FINISH", 0)
+    monkeypatch.setattr(_epochs, "_TIME_TO_START", 0)
+    with pytest.raises(RuntimeError, match="DataLoader timed out"):
+        list(loader_of(dataset, timeout=0.1, **options))
+
+
+def torchs_files():
+    return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/torch" in line]
+
+
+@pytest.mark.parametrize(
+    "collate", [torch.utils.data.default_collate, lambda batch: torch.stack(batch[0][:1])]
+)
+def test_nothing_passes_through_dev_shm(collate):
+    before = torchs_files()  # Another test may have left one.
+    for batch, files in list(loader_of(Numbers(), collate_fn=lambda batch: (collate(batch), torchs_files()))):
+        assert batch[0].numel()
+        assert set(files + torchs_files()) <= set(before)
+
+
+def test_a_window_on_a_shared_dataset_is_a_snapshot():
+    table = cump.share_(torch.zeros(8, 1 << 10))
+    for (row,) in loader_of(torch.utils.data.TensorDataset(table), batch_size=None):
+        assert row.untyped_storage().nbytes() == row.nbytes
+        row += 1
+    assert not table.any()
+
+
+def test_batches_outlive_their_loader_and_memory_stays_within_the_prefetch():
+    usage, nbytes = Usage(), 4 * 4 * (1 << 16)
+    for _ in loader_of(Numbers(400, 1 << 16)):
+        assert usage.used("cpu") <= 8 * nbytes  # Four on order, two in hand, and two being released.
+    assert indices_of(list(loader_of(Numbers()))) == EVERY_SAMPLE
+
+
+def test_loaders_run_side_by_side_and_outlive_the_threads_that_began_them():
+    loaders = [loader_of(Numbers(), persistent_workers=True, num_workers=1) for _ in range(3)]
+    seen = []
+    threads = [threading.Thread(target=lambda each=each: seen.append(indices_of(each))) for each in loaders]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == [EVERY_SAMPLE] * 3
+    assert indices_of(itertools.chain(*zip(*loaders, strict=True))) == [
+        index for first in range(0, 24, 4) for index in [*range(first, first + 4)] * 3
+    ]
+
+
+INTERRUPTED = """
+import sys
+import cump.multiprocessing as mp
+from tests.data.test_faults import *
+
+go = mp.Event()
+batches = iter(loader_of(Troubled(go.wait, 0), persistent_workers=True))
+try:
+    print(flush=True)
+    next(batches)
+except KeyboardInterrupt:
+    go.set()
+print(indices_of(batches) == EVERY_SAMPLE, flush=True)
+sleep_forever()
+"""
+
+
+def test_ctrl_c_loses_no_batch_and_workers_end_with_a_trainer_that_is_killed():
+    environment = fresh_environment({"PYTHONWARNINGS": "ignore"})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", INTERRUPTED], env=environment, start_new_session=True, **pipes
+    ) as trainer:
+        try:
+            trainer.stdout.readline()
+            os.killpg(trainer.pid, signal.SIGINT)
+            assert trainer.stdout.readline() == "True\n"
+            children = psutil.Process(trainer.pid).children()
+        finally:
+            trainer.kill()
+        assert len(children) >= 2
+        wait_until(lambda: all(is_gone(child.pid) for child in children), "the workers' end")
+        assert trainer.communicate(timeout=PATIENCE)[1] == ""

@@ -1,0 +1,85 @@
+"""Kills a loader's workers at random. For a long run: python -m tests.data.test_soak 2000"""
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import threading
+
+import psutil
+import pytest
+from torch.utils import data
+
+from cump.data import DataLoader
+from tests.data.datasets import Numbers, indices_of
+from tests.support.leaks import Census
+from tests.support.usage import Usage
+
+SAMPLES, BATCH, WORKERS, WIDTH = 60, 4, 3, 1 << 16
+BATCH_BYTES = BATCH * WIDTH * 4
+
+
+class Announced(Numbers):
+    """A worker can be killed once it has loaded something: one that keeps dying sooner is given up on."""
+
+    def __init__(self, pids):
+        super().__init__(SAMPLES, WIDTH)
+        self.pids, self.has_spoken = pids, False
+
+    def __getitem__(self, index):
+        if not self.has_spoken:
+            self.has_spoken = True
+            os.write(self.pids, b"%d\n" % os.getpid())
+        return super().__getitem__(index)
+
+
+def kill_at_random(read_end, over, kills):
+    chance = random.Random(0)
+    with open(read_end) as pids:
+        while pid := int(pids.readline()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker = psutil.Process(pid)
+                if worker.ppid() == os.getpid() and not over.wait(chance.uniform(0, 0.03)):
+                    worker.send_signal(chance.choice([signal.SIGKILL, signal.SIGTERM]))
+                    kills.append(pid)
+
+
+def soak(kills_wanted, **options):
+    usage, (read_end, pids), over, kills, sizes = Usage(), os.pipe(), threading.Event(), [], []
+    killer = threading.Thread(target=kill_at_random, args=(read_end, over, kills))
+    sampler = data.DistributedSampler(range(SAMPLES), 1, 0)
+    common = {"sampler": sampler, "num_workers": WORKERS, "multiprocessing_context": "fork", "retries": 1000}
+    loader, me = DataLoader(Announced(pids), BATCH, **common, **options), psutil.Process()
+    killer.start()
+    try:
+        while len(kills) < kills_wanted or len(sizes) < 6:
+            sampler.set_epoch(len(sizes))
+            seen, expected = indices_of(loader), list(sampler)
+            assert seen == expected if loader.in_order else sorted(seen) == sorted(expected)
+            assert usage.used("cpu") <= 4 * WORKERS * BATCH_BYTES
+            sizes.append((me.num_fds(), me.memory_info().rss - me.memory_info().shared))
+    finally:
+        over.set()
+        os.write(pids, b"0\n")
+        killer.join()
+        os.close(pids)
+    (first_fds, first_bytes), (last_fds, last_bytes) = sizes[2], sizes[-1]
+    assert last_fds <= first_fds + 3 * WORKERS  # Some may have been between a death and a start.
+    assert last_bytes <= first_bytes + (16 << 20)
+    return f"{len(kills)} kills in {len(sizes)} epochs, and {last_bytes - first_bytes} bytes more"
+
+
+WAYS = [{"persistent_workers": True}, {"persistent_workers": True, "in_order": False}, {}]
+
+
+@pytest.mark.parametrize("options", WAYS, ids=["persistent", "out of order", "fresh"])
+def test_every_sample_comes_once_memory_is_flat_and_nothing_is_left(options):
+    soak(20, **options)
+
+
+if __name__ == "__main__":
+    for way in WAYS:
+        census = Census(uses_gpu=False)
+        print(way, soak(int(sys.argv[1]), **way))
+        census.assert_nothing_leaked()
