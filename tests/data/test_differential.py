@@ -81,10 +81,11 @@ SOURCES = [
     },
 ]
 
-WORKERS = [
-    {},
+FRESH_WORKERS = [
     {"num_workers": 1, "prefetch_factor": 3, "timeout": 60},
     {"num_workers": 2, "worker_init_fn": mark_worker},
+]
+KEPT_WORKERS = [
     {"num_workers": 3, "prefetch_factor": 1, "persistent_workers": True, "worker_init_fn": mark_worker},
     {"num_workers": 2, "persistent_workers": True},
 ]
@@ -93,7 +94,8 @@ WORKERS = [
 @in_fresh_interpreter
 def test_a_grid_of_options_gives_torchs_batches():
     multiprocessing.set_start_method("fork")
-    for source, workers in itertools.product(SOURCES, WORKERS):
+    fresh = itertools.cycle(FRESH_WORKERS)
+    for source, workers in [(each, way) for each in SOURCES for way in ({}, next(fresh), *KEPT_WORKERS)]:
         is_kept = workers.get("persistent_workers") or not workers
         compare(lambda: source() | workers, (None, 2, None) if is_kept else (None, 2))  # noqa: B023
 

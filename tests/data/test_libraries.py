@@ -14,22 +14,18 @@ from tests.data.datasets import LARGE, Numbers, indices_of
 from tests.data.test_differential import observe
 from tests.data.test_faults import torchs_files
 from tests.support.compare import assert_same
-from tests.support.processes import in_fresh_interpreter
+from tests.support.processes import run_function
 
+LIBRARIES = ("accelerate", "lightning", "transformers")
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
-
-
-def needs(name):
-    return pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"needs {name}")
 
 
 def loss_of(layer, batch):
     return (layer(batch[0] / LARGE).squeeze(1) - batch[1]).square().mean()
 
 
-@needs("lightning")
-@in_fresh_interpreter
-def test_lightning_trains_to_the_same_weights_and_keeps_the_loader_when_it_swaps_the_sampler():
+def check_lightning():
+    """It trains to the same weights, and keeps the loader's class when it swaps the sampler."""
     import lightning
 
     class Model(lightning.LightningModule):
@@ -64,9 +60,8 @@ def test_lightning_trains_to_the_same_weights_and_keeps_the_loader_when_it_swaps
     assert indices_of(remade) == list(range(24))
 
 
-@needs("accelerate")
-@in_fresh_interpreter
-def test_accelerate_trains_to_the_same_weights_in_cumps_memory_and_the_loss_of_retries_is_told():
+def check_accelerate():
+    """It trains to the same weights, in cump's memory, and the loss of retries is told."""
     import accelerate
 
     accelerator = accelerate.Accelerator(cpu=True)
@@ -93,9 +88,8 @@ def test_accelerate_trains_to_the_same_weights_in_cumps_memory_and_the_loss_of_r
         assert [files for _, files in accelerator.prepare(loader)] == [[]] * 6
 
 
-@needs("transformers")
-@in_fresh_interpreter
-def test_hugging_faces_padded_batches_are_torchs():
+def check_hugging_face():
+    """Padded batches of many lengths are the same as under torch's loader."""
     import tokenizers
     import transformers
 
@@ -115,6 +109,18 @@ def test_hugging_faces_padded_batches_are_torchs():
         for (got, _), (expected, _) in zip(ours, theirs, strict=True):
             assert type(got) is type(expected) is transformers.BatchEncoding
             assert_same(dict(got), dict(expected))
+
+
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, LIBRARIES)), reason=f"needs {LIBRARIES}")
+def test_libraries_train_as_they_do_with_torchs_loader():
+    """In one interpreter, since they import each other, and that takes most of the time."""
+    run_function(check_all, env={"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}, timeout=115)
+
+
+def check_all():
+    check_accelerate()
+    check_hugging_face()
+    check_lightning()
 
 
 def test_a_loader_and_its_context_can_be_copied_and_pickled():

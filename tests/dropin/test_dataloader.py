@@ -124,7 +124,7 @@ class Tagged(torch.Tensor):
 class Records(Images):
     def __getitem__(self, index):
         return {
-            "tensors": Pair(torch.full((2, 3), index).t(), torch.tensor(index, dtype=torch.bfloat16)),
+            "tensors": Pair(torch.full((2, 3 << 10), index).t(), torch.tensor(index, dtype=torch.bfloat16)),
             "empty": torch.ones(0, 2),
             "subclass": torch.ones(2).as_subclass(Tagged),
             "arrays": [np.full(2, index, np.uint8), np.float32(index)],
