@@ -45,6 +45,27 @@ def gpt2_shapes():
     return shapes
 
 
+def llama_shapes(shrink=1):
+    """Llama 2 7B: 291 entries, 6,738,415,616 parameters. `shrink` divides each dimension."""
+    width, inner, words = 4096 // shrink, 11008 // shrink, 32000 // shrink
+    block = {f"self_attn.{name}_proj": (width, width) for name in "qkvo"}
+    block |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
+    block |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    layers = {f"layers.{index}.{name}": shape for index in range(32) for name, shape in block.items()}
+    shapes = {"embed_tokens": (words, width), **layers, "norm": (width,), "lm_head": (words, width)}
+    return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def expert_shapes(layers=48, shape=(512, 768)):
+    """The small matrices of a mixture of 128 experts: 384 to a layer."""
+    return {
+        f"layers.{layer}.mlp.experts.{expert}.{name}_proj.weight": shape
+        for layer in range(layers)
+        for expert in range(128)
+        for name in ("gate", "up", "down")
+    }
+
+
 def small_tensor_shapes(count):
     return {f"layer{index}": (1024,) for index in range(count)}
 

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import GROUPS, measure
 from tests.support.processes import ROOT, is_gone, run_python, wait_until
 
-OPTIONAL_PEERS = {"faster-fifo", "dejaq", "loky", "pebble", "mpire", "torchdata"}
+OPTIONAL_PEERS = {"faster-fifo", "dejaq", "loky", "pebble", "mpire", "torchdata", "safetensors"}
 
 pytestmark = pytest.mark.usefixtures("torch")
 

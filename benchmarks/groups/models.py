@@ -1,0 +1,226 @@
+"""A trainer's weights into a server's own parameters, and a model that is loaded once for every process.
+
+A version is timed from the trainer's call until the server's GPU has all of it. Without a GPU the models are
+smaller.
+"""
+
+import statistics
+import threading
+import time
+from functools import partial
+
+import torch.multiprocessing
+
+import cump
+from benchmarks import architectures, patterns, traffic
+from benchmarks.crew import Crew
+from benchmarks.measure import MIB, Figure, Row, check, elapsed, steady_state
+from benchmarks.residents import Residents, used_bytes, warm_up
+
+IDLE_SECONDS = 5
+
+
+def lay_out(tensors, buckets):
+    """For each turn of a bucket, whole tensors and their places in it."""
+    turns, used = [], len(buckets[0])
+    for tensor in tensors:
+        if used + tensor.numel() > len(buckets[0]):
+            turns.append(([], []))
+            used = 0
+        turns[-1][0].append(tensor.detach())
+        turns[-1][1].append(buckets[len(turns) % 2][used : used + tensor.numel()].view(tensor.shape))
+        used += -(-tensor.numel() // 128) * 128
+    return turns
+
+
+def make_server(links, shapes, device):
+    links["model"] = {
+        name: torch.nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device=device))
+        for name, shape in shapes.items()
+    }
+
+
+def join(links, contender):
+    if contender == "cump":
+        links["receiver"] = links["stream"].subscribe()
+    elif contender == "by hand":
+        links["turns"] = lay_out(links["model"].values(), links["full"].get())
+
+
+@torch.no_grad()
+def receive(links, contender):
+    if contender == "cump":
+        links["receiver"].load(links["model"])
+    elif contender == "torch":
+        state = links["torch"].get()
+        torch._foreach_copy_([links["model"][name] for name in state], list(state.values()))
+    else:
+        for tensors, places in links["turns"]:
+            links["full"].get()
+            torch._foreach_copy_(tensors, places)
+            traffic.synchronize()
+            links["empty"].put(None)
+    traffic.synchronize()
+
+
+def verify(links, version):
+    patterns.verify(links["model"].values(), version)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def leave(links, *names):
+    if receiver := links.pop("receiver", None):
+        receiver.close()
+    for name in ("turns", *names):
+        links.pop(name, None)
+    traffic.release_memory()
+
+
+class Trainer:
+    def __init__(self, crew, shapes, device, bucket_bytes, options):
+        self.crew, self.shapes, self.device, self.options = crew, shapes, device, options
+        self.bucket_bytes, self.links = bucket_bytes, crew.links
+        self.state, self.bits, self.turns, self.version = None, None, None, 0
+
+    def prepare(self):
+        if self.state is None:
+            self.crew.begin(make_server, self.shapes, self.device)
+            self.state = patterns.weights(self.shapes, self.device)
+            self.bits = list(map(patterns.bits, self.state.values()))
+            self.crew.finish()
+
+    def join(self, contender):
+        self.crew.begin(join, contender)
+        if contender == "by hand":
+            buckets = [cump.empty(self.bucket_bytes // 2, torch.bfloat16, self.device) for _ in range(2)]
+            self.links["full"].put(buckets)
+            self.turns = lay_out(self.state.values(), buckets)
+        self.crew.finish()
+
+    def leave(self, *names):
+        self.turns = None
+        self.crew.call(leave, *names)
+        traffic.release_memory()
+
+    def send_by_hand(self):
+        for number, (tensors, places) in enumerate(self.turns):
+            if number >= 2:
+                self.links["empty"].get()
+            torch._foreach_copy_(places, tensors)
+            traffic.synchronize()
+            self.links["full"].put(None)
+        for _ in self.turns[:2]:
+            self.links["empty"].get()
+
+    def send(self, contender, state):
+        self.crew.begin(receive, contender)
+        if contender == "cump":
+            self.links["stream"].send(state)
+        elif contender == "torch":
+            self.links["torch"].put(state)
+        else:
+            self.send_by_hand()
+        self.crew.finish()
+
+    def next_version(self, contender):
+        torch._foreach_add_(self.bits, 1)
+        self.version += 1
+        traffic.synchronize()
+        return elapsed(self.send, contender, self.state)
+
+    def time(self, contender):
+        """torch may take seconds a version, so it warms up on a few tensors, and then may run only once."""
+        self.prepare()
+        self.join(contender)
+        self.send(contender, dict(list(self.state.items())[:8]) if contender == "torch" else self.state)
+        deadline = time.monotonic() + (0 if self.options.quick else 7 * self.options.seconds)
+        runs = [self.next_version(contender)]
+        while time.monotonic() < deadline and len(runs) < 100:
+            runs.append(self.next_version(contender))
+        self.crew.call(verify, self.version)
+        self.leave()
+        return Figure(1e3 * statistics.median(runs), {"best": 1e3 * min(runs)})
+
+    def extra_memory(self, contender):
+        """The most that is seen during three versions in a row."""
+        self.prepare()
+        self.crew.call(warm_up, self.device)
+        self.leave()
+        seen, done = [used_bytes(self.device)], threading.Event()
+
+        def watch():
+            while not done.wait(0.002):
+                seen.append(used_bytes(self.device))
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        self.join(contender)
+        for _ in range(3):
+            self.next_version(contender)
+        ended = time.monotonic()
+        done.set()
+        watcher.join()
+        figure = Figure((max(*seen, used_bytes(self.device)) - seen[0]) / MIB)
+        self.crew.call(verify, self.version)
+        if contender == "cump" and not self.options.quick:
+            time.sleep(max(0, ended + IDLE_SECONDS - time.monotonic()))
+            figure.extra[f"{IDLE_SECONDS} s later"] = (used_bytes(self.device) - seen[0]) / MIB
+        self.leave()
+        return figure
+
+    def bare_copy(self):
+        """As many bytes, a bucket at a time, in one process."""
+        source = torch.ones(self.bucket_bytes, dtype=torch.uint8, device=self.device)
+        copy, nbytes = torch.empty_like(source), patterns.nbytes_of(self.shapes)
+
+        def run(count):
+            for left in [*range(nbytes, 0, -len(source))] * count:
+                copy[:left].copy_(source[:left])
+            check(int(copy[0]), 1, "the copy")
+
+        return Figure(steady_state(run, self.options, least=1) / 1e3)
+
+    def close(self):
+        self.state = self.bits = None
+        self.leave("model")
+
+
+def title_of(shapes):
+    nbytes = patterns.nbytes_of(shapes) / MIB
+    return f"{nbytes / 1024:.1f} GiB" if nbytes >= 1024 else f"{nbytes:.0f} MiB"
+
+
+def rows(options):
+    device = options.devices[0]
+    if options.quick:
+        dense, experts = architectures.llama_shapes(64), architectures.expert_shapes(1, (8, 8))
+        bucket_bytes, replicas = MIB, 2
+    elif device == "cpu":
+        dense, experts = architectures.llama_shapes(8), architectures.expert_shapes(3, (128, 256))
+        bucket_bytes, replicas = 16 * MIB, 8
+    else:
+        dense, experts = architectures.llama_shapes(), architectures.expert_shapes()
+        bucket_bytes, replicas = 512 * MIB, 8
+    links = {
+        "stream": cump.WeightStream(bucket_bytes),
+        "torch": torch.multiprocessing.get_context("spawn").Queue(),
+        "full": cump.Queue(),
+        "empty": cump.Queue(),
+    }
+    names = ("cump", "by hand", "torch")
+    with Crew(replicas + 1, links) as crew:
+        for shapes in (dense, experts):
+            trainer = Trainer(crew, shapes, device, bucket_bytes, options)
+            title = f"{title_of(shapes)} in {len(shapes):,} tensors"
+            contenders = {name: partial(trainer.time, name) for name in names}
+            yield Row(title, device, contenders | {"floor": trainer.bare_copy}, unit="ms")
+            if shapes is dense:
+                contenders = {name: partial(trainer.extra_memory, name) for name in names}
+                yield Row(f"{title}, extra memory", device, contenders, unit="MiB")
+            trainer.close()
+        residents, title = Residents(crew, replicas, dense, device), title_of(dense)
+        contenders = {"cump": residents.memory, "floor": partial(Figure, patterns.nbytes_of(dense) / MIB)}
+        yield Row(f"{title} resident in {replicas} replicas", device, contenders, unit="MiB")
+        contenders = {"cump": residents.attach, "safetensors": residents.from_safetensors}
+        yield Row(f"{title} resident, a new process gets it", device, contenders, unit="ms")
