@@ -66,7 +66,7 @@ def write_safetensors(fd, shapes):
             part = data[: stop - at]
             check(os.pwrite(fd, part, first + at), len(part), "the bytes written")
 
-    with ThreadPoolExecutor(4) as threads:
+    with ThreadPoolExecutor(2) as threads:
         list(threads.map(write, range(len(header)), header.values()))
 
 
@@ -93,11 +93,16 @@ class Residents:
 
     def __init__(self, crew, replicas, shapes, device):
         self.crew, self.replicas, self.model, self.device = crew, replicas, (shapes, device), device
-        self.figures = None
+        self.figures, self.is_writing = None, False
 
     def call(self, index, function, *args):
         self.crew.pipes[index].send((function, *args))
         return self.crew.pipes[index].recv()
+
+    def begin_file(self):
+        if not self.is_writing:
+            self.is_writing = True
+            self.crew.pipes[-1].send((write_file, self.model[0]))
 
     def run(self):
         if self.figures is None:
@@ -127,6 +132,7 @@ class Residents:
     def from_safetensors(self):
         import safetensors  # noqa: F401 - The row says so if it is missing.
 
+        self.begin_file()
+        self.crew.pipes[-1].recv()
         self.call(-1, warm_up, self.device)
-        self.call(-1, write_file, self.model[0])
         return Figure(1e3 * self.call(-1, load_file, *self.model))

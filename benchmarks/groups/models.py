@@ -210,6 +210,9 @@ def rows(options):
     }
     names = ("cump", "by hand", "torch")
     with Crew(replicas + 1, links) as crew:
+        residents = Residents(crew, replicas, dense, device)
+        if device == "cuda" and not options.rows:  # Writing it takes long, and leaves the GPU alone.
+            residents.begin_file()
         for shapes in (dense, experts):
             trainer = Trainer(crew, shapes, device, bucket_bytes, options)
             title = f"{title_of(shapes)} in {len(shapes):,} tensors"
@@ -219,7 +222,7 @@ def rows(options):
                 contenders = {name: partial(trainer.extra_memory, name) for name in names}
                 yield Row(f"{title}, extra memory", device, contenders, unit="MiB")
             trainer.close()
-        residents, title = Residents(crew, replicas, dense, device), title_of(dense)
+        title = title_of(dense)
         contenders = {"cump": residents.memory, "floor": partial(Figure, patterns.nbytes_of(dense) / MIB)}
         yield Row(f"{title} resident in {replicas} replicas", device, contenders, unit="MiB")
         contenders = {"cump": residents.attach, "safetensors": residents.from_safetensors}

@@ -16,14 +16,26 @@ int cump_handle_new_queue(const struct cump_queue_options *options, struct cump_
     return cump_lease_finish(status, hold, lease, wait);
 }
 
-int cump_handle_new_flag(struct cump_lease **lease, struct cump_wait *wait)
+static int new_flag(bool is_private, struct cump_lease **lease, struct cump_wait *wait)
 {
     cump_ref hold = 0;
     int status = cump_lease_begin(lease, wait);
     if (status < 0)
         return status;
     status = cump_object_create(CUMP_FLAG, cump_self, &hold);
+    if (status == CUMP_OK)
+        CUMP_FLAG_AT(CUMP_HOLD_AT(hold)->target)->is_private = is_private;
     return cump_lease_finish(status, hold, lease, wait);
+}
+
+int cump_handle_new_flag(struct cump_lease **lease, struct cump_wait *wait)
+{
+    return new_flag(false, lease, wait);
+}
+
+int cump_handle_new_private_flag(struct cump_lease **lease, struct cump_wait *wait)
+{
+    return new_flag(true, lease, wait);
 }
 
 int cump_handle_subscribe(struct cump_lease *broadcast, struct cump_lease **lease, struct cump_wait *wait)

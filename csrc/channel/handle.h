@@ -7,6 +7,7 @@
 int cump_handle_new_queue(const struct cump_queue_options *options, struct cump_lease **lease,
                           struct cump_wait *wait);
 int cump_handle_new_flag(struct cump_lease **lease, struct cump_wait *wait);
+int cump_handle_new_private_flag(struct cump_lease **lease, struct cump_wait *wait);
 int cump_handle_subscribe(struct cump_lease *broadcast, struct cump_lease **lease, struct cump_wait *wait);
 
 /* A ticket keeps an object alive while its id travels outside any message. It belongs to `stand_in`, who

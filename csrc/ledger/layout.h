@@ -304,6 +304,7 @@ struct cump_loan {
 struct cump_flag {
     CUMP_WATCHABLE;
     uint32_t sets, is_set;
+    uint32_t is_private; /* no forked child inherits it, from any process that holds it */
     struct cump_condition condition;
 };
 

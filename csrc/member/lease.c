@@ -78,7 +78,10 @@ void cump_lease_discard(struct cump_lease *lease)
 void cump_lease_bind(struct cump_lease *lease, cump_ref hold)
 {
     lease->hold = hold;
-    lease->object = cump_record_id(CUMP_HOLD_AT(hold)->target);
+    cump_ref target = CUMP_HOLD_AT(hold)->target;
+    lease->object = cump_record_id(target);
+    if (cump_ref_kind(target) == CUMP_FLAG)
+        lease->is_private = CUMP_FLAG_AT(target)->is_private;
 }
 
 int cump_lease_take(cump_ref target, struct cump_lease **lease)
@@ -200,14 +203,18 @@ static const struct cump_memory_ops *find_fence(const struct cump_lease *lease)
     return pinned_by ? pinned_by->ops : NULL;
 }
 
+static bool is_copy_on_write(const struct cump_lease *lease)
+{
+    return lease->memory == &cump_host_memory && lease->mapping && lease->mapping->is_sealed;
+}
+
 void cump_lease_release(struct cump_lease *lease)
 {
     if (!lease || CUMP_ADD(lease->users, -1) > 0)
         return;
     pthread_mutex_lock(&leases.lock);
     /* A process that attaches again is to find the original, and not its own writes. */
-    if (lease->is_indexed && lease->memory == &cump_host_memory && lease->mapping &&
-        lease->mapping->is_sealed)
+    if (lease->is_indexed && is_copy_on_write(lease))
         madvise(lease->base, lease->size, MADV_DONTNEED);
     cump_index_remove(lease);
     *(lease->previous ? &lease->previous->next : &leases.first) = lease->next;
@@ -236,7 +243,8 @@ struct cump_lease *cump_lease_find(const void *address)
 {
     pthread_mutex_lock(&leases.lock);
     struct cump_lease *lease = cump_index_find(address, 1);
-    if (lease && !try_retain(lease))
+    /* Another process would not see this one's writes to a sealed block, so that counts as private memory. */
+    if (lease && (is_copy_on_write(lease) || !try_retain(lease)))
         lease = NULL;
     pthread_mutex_unlock(&leases.lock);
     return lease;

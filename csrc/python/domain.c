@@ -65,13 +65,17 @@ static PyObject *new_queue(PyObject *module, PyObject *args)
     return handle_or_raise(module, status, lease);
 }
 
-static PyObject *new_flag(PyObject *module, PyObject *unused)
+/* new_flag(is_private=False) */
+static PyObject *new_flag(PyObject *module, PyObject *args)
 {
-    (void)unused;
     struct cump_call call = CUMP_CALL_FOREVER;
     struct cump_lease *lease = NULL;
+    int is_private = 0;
     int status;
-    CUMP_RUN(&call, status, cump_handle_new_flag(&lease, &call.wait));
+    if (!PyArg_ParseTuple(args, "|p", &is_private))
+        return NULL;
+    CUMP_RUN(&call, status,
+             (is_private ? cump_handle_new_private_flag : cump_handle_new_flag)(&lease, &call.wait));
     return handle_or_raise(module, status, lease);
 }
 
@@ -340,7 +344,7 @@ PyMethodDef cump_domain_functions[] = {
     {"joined", joined, METH_NOARGS, NULL},
     {"new_queue", new_queue, METH_VARARGS, NULL},
     {"keep_descriptor", keep_descriptor, METH_O, NULL},
-    {"new_flag", new_flag, METH_NOARGS, NULL},
+    {"new_flag", new_flag, METH_VARARGS, NULL},
     {"redeem_handle", redeem_handle, METH_VARARGS, NULL},
     {"await_end", await_end, METH_VARARGS, NULL},
     {"exists", exists, METH_O, NULL},

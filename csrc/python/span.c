@@ -144,6 +144,19 @@ static PyObject *page_lock(PyObject *self, PyObject *argument)
     return status < 0 ? cump_raise(cump_state_of(self), status, NULL) : PyBool_FromLong(status);
 }
 
+/* part(offset, nbytes) */
+static PyObject *part(PyObject *self, PyObject *args)
+{
+    const struct cump_py_span *span = span_of(self);
+    unsigned long long offset = 0;
+    unsigned long long bytes = 0;
+    if (require_mapped(self) < 0 || !PyArg_ParseTuple(args, "KK", &offset, &bytes))
+        return NULL;
+    if (offset > span->bytes || bytes > span->bytes - offset)
+        return PyErr_Format(PyExc_ValueError, "that part lies outside its span");
+    return (PyObject *)cump_py_span_new(cump_state_of(self), span->handle.lease, span->start + offset, bytes);
+}
+
 /* For a span that was allocated to be sealed. */
 static PyObject *seal(PyObject *self, PyObject *unused)
 {
@@ -192,6 +205,7 @@ static PyMethodDef methods[] = {
     {"mark_shared", mark_shared, METH_NOARGS, NULL},
     {"record_stream", record_stream, METH_VARARGS, NULL},
     {"await_stream", await_stream, METH_NOARGS, NULL},
+    {"part", part, METH_VARARGS, NULL},
     {"seal", seal, METH_NOARGS, NULL},
     {"page_lock", page_lock, METH_O, NULL},
     {"issue_ticket", cump_py_issue_ticket, METH_O, NULL},

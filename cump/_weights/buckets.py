@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import functools
 import math
+import operator
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,10 +20,11 @@ from cump._transport.frameworks import torch_cuda, torch_storage
 frameworks.load("torch")
 
 ALIGNMENT = 256
-_PIECE_WORDS = (
-    5  # The tensor's number and size, and the piece's start, size and offset: see csrc/python/bucket.c.
-)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+# A piece is a tensor's number and size, and its own start, size and offset: see csrc/python/bucket.c.
+PIECE_WORDS = 5
+_PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_kind_of = operator.attrgetter("is_cuda", "is_cpu", "layout", "is_nested", "is_quantized")
+_PLAIN_KINDS = {(is_cuda, not is_cuda, torch.strided, False, False) for is_cuda in (False, True)}
 
 
 class Contents(NamedTuple):
@@ -69,10 +71,20 @@ def plain(name: Any, tensor: Any) -> torch.Tensor:
         or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
         raise TypeError(
-            f"{name!r} is not a dense tensor on the host or a CUDA GPU; for a sharded one, use its full_tensor()"
+            f"{name!r} is not a dense tensor on the host or a CUDA GPU; of a sharded one, use full_tensor()"
         )
     with torch_tensors.without_subclass_hooks():
         return tensor.detach()
+
+
+def survey(named: Mapping[Any, Any]) -> tuple[Contents, list[torch.Tensor]]:
+    """A model may have tens of thousands of tensors, so no Python code runs for each."""
+    names, tensors = list(named), list(named.values())
+    if not (set(map(type, tensors)) <= _PLAIN and set(map(_kind_of, tensors)) <= _PLAIN_KINDS):
+        tensors = list(map(plain, names, tensors))
+    shapes = map(functools.cache(tuple), map(operator.attrgetter("shape"), tensors))
+    dtypes = map(dtype_name, map(operator.attrgetter("dtype"), tensors))
+    return Contents(names, list(shapes), list(dtypes)), tensors
 
 
 def stream_of(device: int) -> int:
@@ -113,7 +125,7 @@ def copy(
     table = array.array("q", bytes(pieces))
     storage = torch_tensors.from_dlpack(bucket.dlpack()).untyped_storage()
     for position in left:
-        number, _, start, nbytes, offset = table[position * _PIECE_WORDS : (position + 1) * _PIECE_WORDS]
+        number, _, start, nbytes, offset = table[position * PIECE_WORDS : (position + 1) * PIECE_WORDS]
         tensor = converted[number] if tensors[number] is None else tensors[number]
         if tensor is None:
             continue
@@ -125,9 +137,19 @@ def copy(
             at += window.numel()
 
 
-def await_stream(device: int) -> None:
-    if device != _core.HOST:
-        torch.cuda.current_stream(device).synchronize()
+class Streams:
+    """Those on which copies to or from a bucket may still be queued."""
+
+    def __init__(self) -> None:
+        self._busy: dict[int, Any] = {}
+
+    def note_current(self, device: int) -> None:
+        if device != _core.HOST and (key := stream_of(device)) not in self._busy:
+            self._busy[key] = torch.cuda.current_stream(device)
+
+    def drain(self, but: int | None = None) -> None:
+        for key in self._busy.keys() - {but}:
+            self._busy.pop(key).synchronize()
 
 
 def gpus_in_use() -> set[int]:

@@ -4,101 +4,95 @@ from __future__ import annotations
 
 import array
 import contextlib
+import itertools
 import queue
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from cump import _core
 from cump._compat import torch_tensors
-from cump._errors import ProducerDied, ShutDown
-from cump._transport import targets
+from cump._errors import Error, ProducerDied, ShutDown
+from cump._transport import devices, targets
 from cump._transport.broadcast import Subscription
-from cump._transport.frameworks import torch_storage
 from cump._weights import buckets
-from cump._weights.buckets import Contents, Deadline
+from cump._weights.buckets import PIECE_WORDS, Contents, Deadline
 
 _RECHECK = 0.1  # Seconds between looks at whether the sender is still there.
+_ABANDONED = "the sender of the weights died or gave up part-way"
 
 
 class _Abandoned(Exception):
     """The sender has given the version up, or has died."""
 
 
-class _Version:
-    """`gpus` are those that this receiver is ready to read from. Leaving it never holds up the sender."""
+class _Late(Exception):
+    """The deadline has passed part-way."""
 
-    def __init__(self, announcements: Subscription, gpus: Callable[[], set[int]], deadline: Deadline) -> None:
-        self._deadline = deadline
+
+class _Version:
+    """All that the sender waits on, and the buckets, are in `held` alone, where no traceback keeps them."""
+
+    def __init__(self, deadline: Deadline) -> None:
+        self._deadline, self._streams, self._is_over = deadline, buckets.Streams(), False
+        self.held: dict[Any, Any] = {}
+
+    def join(self, announcements: Subscription, gpus: Callable[[], set[int]]) -> None:
+        """Wait for a version to begin. `gpus` are those that this receiver is ready to read from."""
+        held, deadline = self.held, self._deadline
         try:
-            receipt, channel, self._alive, wants_host, gpu, self.whole = announcements.get(
+            held["receipt"], held["channel"], self._alive, wants_host, gpu, self.whole = announcements.get(
                 True, deadline.left
             )
         except ProducerDied:
             raise
         except queue.Empty:
             raise TimeoutError(f"no version of the weights was sent within {deadline.timeout} s") from None
-        try:
-            self.device = next((own for own in gpus() if buckets.gpu_name(own) == gpu), _core.HOST)
-            if gpu and self.device == _core.HOST:
-                wants_host.command(_core.SET)
-            self._buckets: _core.Handle | None = channel.subscribe().keep_private()
-        finally:
-            del receipt
-        self._receipt: _core.Handle | None = None
-        self._kept: dict[int, _core.Span] = {}  # Letting go of one between its turns would set a fence.
-        self._streams: dict[int, Any] = {}  # Those that may be reading the bucket.
-        self._is_over = False
+        self.device = next((own for own in gpus() if buckets.gpu_name(own) == gpu), _core.HOST)
+        if gpu and self.device == _core.HOST:
+            wants_host.command(_core.SET)
+        held["buckets"] = held.pop("channel").subscribe().keep_private()
+        del held["receipt"]
 
     @property
     def is_stale(self) -> bool:
         return not _core.exists(self._alive)
 
-    def next(self) -> tuple[_core.Span | None, bytes, Contents] | None:
-        """Give the last bucket back, and wait for another. None after the last."""
-        self._give_back()
+    def next(self) -> tuple[bytes, Contents] | None:
+        """Give the last bucket back, and wait for another one's pieces and news. None after the last."""
+        self.give_back()
+        held = self.held
         while not self._is_over:
-            assert self._buckets
-            was_stale = self.is_stale
+            was_stale, how = self.is_stale, (min(_RECHECK, self._deadline.left), None, False, False, None)
             try:
-                message = self._buckets[min(_RECHECK, self._deadline.left), None, False, False, None]
+                held["receipt"], held["bucket"], pieces, news, self._is_over = held["buckets"][how]
             except (queue.Empty, ShutDown) as error:
                 if was_stale or isinstance(error, ShutDown):
                     raise _Abandoned from None
                 if self._deadline.left <= 0:
-                    raise TimeoutError(
-                        f"the weights had not all come after {self._deadline.timeout} s"
-                    ) from None
+                    raise _Late(f"the weights had not all come after {self._deadline.timeout} s") from None
                 continue
-            if self._buckets.read()[1]:  # A bucket was lost with its sender's GPU work.
+            if held["buckets"].read()[1]:  # A bucket was lost with its sender's GPU work.
                 raise _Abandoned
-            receipt, bucket, pieces, news, self._is_over = message
-            self._receipt = receipt.keep_private()
-            if bucket:
-                self.note_stream(bucket.device)
-                self._kept[bucket.id] = bucket
-            return bucket, pieces, Contents(*news)
+            if pieces:  # Letting go of a bucket between its turns would set a fence.
+                held[held["bucket"].id] = held["bucket"]
+            return pieces, Contents(*news)
         return None
 
-    def note_stream(self, device: int) -> None:
-        if device != _core.HOST and (key := buckets.stream_of(device)) not in self._streams:
-            self._streams[key] = torch.cuda.current_stream(device)
+    def empty(self, pieces: Any, tensors: list[Any], dtypes: list[str], converted: Mapping[int, Any]) -> None:
+        self._streams.note_current(self.held["bucket"].device)
+        buckets.copy(self.held["bucket"], pieces, tensors, dtypes, converted)
 
-    def _give_back(self) -> None:
-        try:
-            while self._streams:
-                self._streams.popitem()[1].synchronize()
-        finally:
-            self._receipt = None
+    def give_back(self) -> None:
+        self._streams.drain()
+        self.held.pop("receipt", None)
 
     def close(self) -> None:
-        try:
-            self._give_back()
-        finally:
-            handle, self._buckets, self._kept = self._buckets, None, {}
-            if handle:
-                handle.command(_core.UNSUBSCRIBE)
+        self._streams.drain()
+        if "buckets" in self.held:
+            with contextlib.suppress(Error):
+                self.held["buckets"].command(_core.UNSUBSCRIBE)
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -108,8 +102,9 @@ def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
 class _Loading:
     """Matches a version's tensors to a target's, and fills those."""
 
-    def __init__(self, target: Mapping[Any, Any]) -> None:
-        self._target = target
+    def __init__(self, own: Contents, tensors: list[torch.Tensor], is_dense: bool) -> None:
+        self._own, self._own_tensors, self._is_dense = own, tensors, is_dense
+        self._target: dict[Any, torch.Tensor] = {}
         self._seen: set[Any] = set()
         self._dtypes: list[str] = []
         self._tensors: list[Any] = []  # None where `_converted` has it.
@@ -151,63 +146,66 @@ class _Loading:
         return "The target now mixes two versions" if self.has_written else "The target is unchanged"
 
     def run(self, version: _Version) -> None:
-        if version.whole:
-            self.match(Contents(*version.whole[0]), version.whole[1])
-            self.check_whole()
+        if version.whole and self._is_dense and version.whole[0] == self._own:  # The usual case.
+            self._tensors, self._dtypes = self._own_tensors, self._own.dtypes
+        else:
+            self._target = dict(zip(self._own.names, self._own_tensors, strict=True))
+            if version.whole:
+                self.match(Contents(*version.whole[0]), version.whole[1])
+                self.check_whole()
         while turn := version.next():
-            bucket, pieces, news = turn
-            self.match(news, [])
-            if bucket:
+            pieces, news = turn
+            if news.names:
+                self.match(news, [])
+            if pieces:
                 self.has_written = True
-                buckets.copy(bucket, pieces, self._tensors, self._dtypes, self._converted)
-        self.check_whole()
+                version.empty(pieces, self._tensors, self._dtypes, self._converted)
+        if not version.whole:
+            self.check_whole()
 
 
-def _own_tensors(target: Any) -> dict[Any, torch.Tensor]:
-    if (named := buckets.named_tensors(target)) is None:
-        raise TypeError(f"load takes a module or a dict of tensors, not {type(target).__name__}")
-    tensors = dict(zip(named, map(buckets.plain, named, named.values()), strict=True))
-    for name in list(tensors)[:: len(tensors) // 16 + 1]:
-        if (
-            (span := torch_storage.locate(tensors[name].untyped_storage()))
-            and span.is_sealed
-            and tensors[name].is_cuda
-        ):
+def _refuse_resident(names: list[Any], tensors: list[torch.Tensor]) -> None:
+    spans = map(_core.locate, map(torch.Tensor.data_ptr, tensors), itertools.repeat(1))
+    for name, span in zip(names, spans, strict=True):
+        if span and span.is_sealed:
             raise ValueError(
-                f"{name!r} is a resident model's, which is read-only; load into a copy of the model"
+                f"{name!r} is resident, and so read-only on a GPU; load into a copy of the model"
             )
-    return tensors
 
 
 def load(announcements: Subscription, target: Any, timeout: float | None) -> None:
-    deadline, own = Deadline(timeout), _own_tensors(target)
-    gpus = set(map(torch.Tensor.get_device, own.values())) - {_core.HOST}
-    for gpu in gpus:
-        buckets.stream_of(gpu)
+    deadline = Deadline(timeout)
+    if (named := buckets.named_tensors(target)) is None:
+        raise TypeError(f"load takes a module or a dict of tensors, not {type(target).__name__}")
+    own, tensors = buckets.survey(named)
+    is_dense = all(map(torch.Tensor.is_contiguous, tensors))
+    if gpus := set(map(torch.Tensor.get_device, tensors)) - {_core.HOST}:
+        buckets.stream_of(min(gpus))
+        _refuse_resident(own.names, tensors)
     while True:
-        loading = _Loading(own)
-        with contextlib.closing(_Version(announcements, lambda: gpus, deadline)) as version:
+        loading, version = _Loading(own, tensors, is_dense), _Version(deadline)
+        try:
             try:
+                version.join(announcements, lambda: gpus)
                 if not version.is_stale:
                     return loading.run(version)
-            except _Abandoned:
-                if loading.has_written:
-                    raise ProducerDied(
-                        f"the sender of the weights died or gave up part-way. {loading.state}"
-                    ) from None
-            except TimeoutError as error:
-                if type(error) is TimeoutError and deadline.left <= 0:
-                    raise TimeoutError(f"{error}. {loading.state}") from None
-                raise
             finally:
-                if loading.has_written:
-                    torch_tensors.note_writes(list(own.values()))
+                version.close()
+        except _Abandoned:
+            if loading.has_written:
+                raise ProducerDied(f"{_ABANDONED}. {loading.state}") from None
+        except _Late as error:
+            raise TimeoutError(f"{error}. {loading.state}") from None
+        finally:
+            version.held.clear()  # No Python code, so no signal's handler can come first.
+            if loading.has_written:
+                torch_tensors.note_writes(tensors)
 
 
 def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
     contents = Contents(*version.whole[0]) if version.whole else Contents([], [], [])
     made: list[Any] = []  # Only the one that is being filled is kept.
-    device = torch.device("cpu" if version.device == _core.HOST else f"cuda:{version.device}")
+    device = torch.device(devices.name(version.device))
 
     def make_next() -> torch.Tensor:
         number = len(made)
@@ -217,21 +215,18 @@ def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
         )
 
     while turn := version.next():
-        bucket, pieces, news = turn
-        for column, more in zip(contents, news, strict=True):
+        table = array.array("q", turn[0])
+        for column, more in zip(contents, turn[1], strict=True):
             column.extend(more)
-        table = array.array("q", pieces)
-        for at in range(0, len(table), 5):
-            number, size, start, nbytes, _ = piece = table[at : at + 5]
+        for at in range(0, len(table), PIECE_WORDS):
+            number, size, start, nbytes, _ = piece = table[at : at + PIECE_WORDS]
             while len(made) < number:  # It is empty, so it has no piece.
                 yield contents.names[len(made)], make_next()
             if start == 0:
-                tensor = make_next()
-                made[number] = tensor
-                del tensor
-            assert bucket
-            buckets.copy(bucket, piece, made, contents.dtypes, {})
-            version.note_stream(bucket.device)  # The caller may change it between two tensors.
+                made[number] = make_next()
+            version.empty(piece, made, contents.dtypes, {})
+            if at + PIECE_WORDS == len(table):  # The caller may never ask for more.
+                version.give_back()
             if start + nbytes == size:
                 done, made[number] = [made[number]], None
                 yield contents.names[number], done.pop()
@@ -239,20 +234,28 @@ def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
         yield contents.names[len(made)], make_next()
 
 
-def tensors(announcements: Subscription, timeout: float | None) -> Iterator[tuple[Any, torch.Tensor]]:
+def tensors(
+    announcements: Subscription, timeout: float | None
+) -> Generator[tuple[Any, torch.Tensor], None, None]:
     deadline, has_yielded = Deadline(timeout), False
+    mixed = "Whatever took the tensors so far now mixes two versions"
     while True:
-        with contextlib.closing(_Version(announcements, buckets.gpus_in_use, deadline)) as version:
+        version = _Version(deadline)
+        try:
             try:
+                version.join(announcements, buckets.gpus_in_use)
                 if not version.is_stale:
                     for pair in _assemble(version):
                         has_yielded = True
                         yield pair
                         del pair
                     return
-            except _Abandoned:
-                if has_yielded:
-                    raise ProducerDied(
-                        "the sender of the weights died or gave up part-way. Whatever took the tensors so far "
-                        "now mixes two versions"
-                    ) from None
+            finally:
+                version.close()
+        except _Abandoned:
+            if has_yielded:
+                raise ProducerDied(f"{_ABANDONED}. {mixed}") from None
+        except _Late as error:
+            raise TimeoutError(f"{error}. {mixed}" if has_yielded else str(error)) from None
+        finally:
+            version.held.clear()

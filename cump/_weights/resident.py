@@ -2,45 +2,52 @@
 
 from __future__ import annotations
 
-import contextlib
+import contextvars
+import os
 import queue
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from cump import _core
-from cump._errors import Error
 from cump._transport import devices, slots
 
 _T = TypeVar("_T")
 
 _RECHECK = 0.05  # Seconds between a waiter's looks at whether the loader has died.
 
+_loading = contextvars.ContextVar[tuple[tuple[int, str], ...]]("loading", default=())
+
 
 def resident(name: str, load: Callable[[], _T], *, device: Any = None, key: Any = None) -> _T:
     """The module or nested tensors that `load()` returns, which only the first caller in the domain runs.
 
-    The weights stay in memory until `evict` or the domain's end, and no process can change them for another:
-    they are read-only on a GPU, and copy-on-write on the host. Buffers are each caller's own.
+    The weights stay in memory until `evict` or the domain's end, and no process can change them for
+    another: they are read-only on a GPU, and copy-on-write on the host. Buffers are each caller's own.
 
     Args:
-        device: Where the tensors are to be, as by a module's `to`. By default they stay where `load` put them.
+        device: Where the tensors are to be, as by a module's `to`. By default, where `load` put them.
         key: Says which weights these are, such as a checkpoint's path. Another key under this name raises.
     """
     from cump._weights import sealing
 
-    if not callable(load) or hasattr(load, "state_dict"):
+    if not callable(load) or (hasattr(load, "state_dict") and not isinstance(load, type)):
         raise TypeError(
             "load must be a function that returns the model, so that only one process need run it"
         )
     ordinal = None if device is None else devices.parse(device)
     slot = slots.open_slot(_core.RESIDENT, name)
+    if (os.getpid(), name) in _loading.get():
+        raise RuntimeError(f"the function that loads {name!r} asks for {name!r}, and would wait for itself")
     while True:
-        if slot.command(_core.CLAIM):
-            try:
+        before = _loading.set((*_loading.get(), (os.getpid(), name)))
+        try:
+            if slot.command(_core.CLAIM):
                 slot[None, None, None, None] = sealing.seal(load, ordinal, key)
+        finally:
+            try:
+                slot.command(_core.UNCLAIM)  # First, so that no signal's handler can come before it.
             finally:
-                with contextlib.suppress(Error):
-                    slot.command(_core.UNCLAIM)
+                _loading.reset(before)
         try:
             sealed = slot.peek(_RECHECK)
         except queue.Empty:

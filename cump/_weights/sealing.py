@@ -40,6 +40,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if obj not in self._definitions:
                 self._definitions[obj] = cloudpickle.dumps(obj)
             return obj.__qualname__, self._definitions[obj]
+        elif isinstance(obj, torch.Tensor) and obj.is_meta:
+            raise TypeError("load returned a tensor on the meta device, which has no values")
         elif found := torch_memory.untyped(obj):
             storage, dtype = found
             if storage.device.type not in ("cpu", "cuda"):
@@ -105,9 +107,7 @@ def _bytes_of(storage: Storage) -> torch.Tensor:
 
 
 def _storage_at(block: _core.Span, offset: int, nbytes: int) -> Storage:
-    span = _core.locate(block.pointer + offset, nbytes)
-    assert span
-    return torch_tensors.from_dlpack(span.dlpack()).untyped_storage()
+    return torch_tensors.from_dlpack(block.part(offset, nbytes).dlpack()).untyped_storage()
 
 
 def _fill(group: list[int], storages: list[Any], home: int) -> tuple[_core.Span, list[int]]:

@@ -6,6 +6,7 @@ import array
 import collections
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -19,79 +20,104 @@ from cump._weights import buckets
 from cump._weights.buckets import ALIGNMENT, Contents, Deadline
 
 _BUCKETS = 2
+_REUSE_PATIENCE = 0.25  # Seconds for the last version's buckets to come free, before more memory is taken.
 
 
 def _await_receipt(receipt: int, deadline: Deadline, what: str) -> None:
     if not _core.await_end(receipt, deadline.left):
         raise TimeoutError(
-            f"after {deadline.timeout} s, some receiver had not {what}; close a receiver that is no longer used"
+            f"after {deadline.timeout} s, some receiver had not {what}; close any that is no longer used"
         )
 
 
 class _Version:
-    def __init__(self, channel: _core.Handle, device: int, bucket_bytes: int, deadline: Deadline) -> None:
-        self._channel, self._device, self._size, self._deadline = channel, device, bucket_bytes, deadline
-        self._sent: collections.deque[tuple[_core.Span, int]] = collections.deque()  # With their receipts.
-        self._bucket: _core.Span | None = None
+    """All that a receiver waits on, and the buckets, are in `held` alone, where no traceback keeps them."""
+
+    def __init__(self, bucket_bytes: int, deadline: Deadline, recent: list[int]) -> None:
+        self._size, self._deadline, self._recent = bucket_bytes, deadline, recent
+        self._device, self._streams = _core.HOST, buckets.Streams()
+        self.held: dict[Any, Any] = {}
+        self._turn = 0
+        self._receipts = [0] * _BUCKETS
         self._used = self._copied = 0  # Bytes of the bucket that are given out, and words of `_pieces` done.
-        self._pieces = array.array("q")
+        self._pieces: list[int] = []
         self.tensors: list[Any] = []
         self.news = Contents([], [], [])  # What the receivers have yet to be told of.
 
-    def _take_bucket(self) -> _core.Span:
-        if len(self._sent) == _BUCKETS:
-            _await_receipt(self._sent[0][1], self._deadline, "taken the weights so far")
-            return self._sent.popleft()[0]
+    def announce(self, announcements: Broadcast, device: int, whole: Any) -> None:
+        """Wait until every receiver has come, and choose a device that they can all read from."""
+        held = self.held
+        held["channel"] = _core.new_queue(0, 0, 0, _core.BROADCAST, b"", b"", "").keep_private()
+        held["alive"], held["receipt"], wants_host = (_core.new_flag(True) for _ in range(3))
+        gpu = buckets.gpu_name(device)
+        announcements.put((held["receipt"], held["channel"], held["alive"].id, wants_host, gpu, whole))
+        _await_receipt(held.pop("receipt").id, self._deadline, "begun to load")
+        self._device = _core.HOST if wants_host.read()[0] else device
+        patience = Deadline(min(_REUSE_PATIENCE, self._deadline.left))
+        while self._recent:
+            _core.await_end(self._recent.pop(), patience.left)
+
+    def _take_bucket(self, index: int) -> None:
+        if index in self.held:
+            _await_receipt(self._receipts[index], self._deadline, "taken the weights so far")
+            return
         try:
-            return memory.allocate(self._size, self._device)
+            self.held[index] = memory.allocate(self._size, self._device)
         except DeviceError:
-            if self._device == _core.HOST:
+            if self._device == _core.HOST or self._turn:
                 raise
-        self._device = _core.HOST  # This platform can't share GPU memory.
-        return self._take_bucket()
+            self._device = _core.HOST  # This platform can't share GPU memory.
+            self.held[index] = memory.allocate(self._size, self._device)
+        self._recent.append(self.held[index].id)
 
     def add(self, first: int, sizes: Iterable[int]) -> None:
         """Lay out tensors that are in `tensors` already, and send each bucket that they fill."""
+        room, used, pieces = self._size, self._used, self._pieces
         for number, size in enumerate(sizes, first):
             start = 0
-            while start < size:
-                if self._used == self._size:
-                    self._pass_on(is_last=False)
-                nbytes = min(size - start, self._size - self._used)
-                self._pieces.extend((number, size, start, nbytes, self._used))
-                self._used += -(-nbytes // ALIGNMENT) * ALIGNMENT
-                start += nbytes
+            while size - start > room - used:
+                if used < room:
+                    pieces += number, size, start, room - used, used
+                    start += room - used
+                self._pass_on(is_last=False)
+                used = 0
+            if size:
+                pieces += number, size, start, size - start, used
+                used += (size - start + ALIGNMENT - 1) & -ALIGNMENT
+        self._used = used
 
     def copy(self) -> None:
         if self._copied < len(self._pieces):
-            self._bucket = self._bucket or self._take_bucket()
-            buckets.copy(self._bucket, self._pieces[self._copied :], self.tensors, None, {})
+            index, pieces = self._turn % _BUCKETS, array.array("q", self._pieces[self._copied :])
+            if not self._copied:
+                self._take_bucket(index)
+            self._streams.note_current(self._device)
+            buckets.copy(self.held[index], pieces, self.tensors, None, {})
             self._copied = len(self._pieces)
 
-    def _pass_on(self, *, is_last: bool) -> None:
+    def _pass_on(self, *, is_last: bool) -> int:
         self.copy()
-        bucket, receipt = self._bucket, _core.new_flag().keep_private()
-        if bucket:
-            bucket.stream = buckets.stream_of(bucket.device)
-            self._sent.append((bucket, receipt.id))
-        self._channel[None, None, None, None] = (
-            receipt,
-            bucket,
-            self._pieces.tobytes(),
-            tuple(self.news),
-            is_last,
-        )
-        self._last_receipt = receipt.id
-        self._bucket, self._used, self._copied = None, 0, 0
-        self._pieces, self.news = array.array("q"), Contents([], [], [])
+        held, index = self.held, self._turn % _BUCKETS
+        if self._pieces:
+            held[index].stream = buckets.stream_of(self._device)
+            self._streams.drain(but=held[index].stream)  # An iterable may have changed streams.
+        held["receipt"], pieces = _core.new_flag(True), array.array("q", self._pieces).tobytes()
+        bucket = held[index] if pieces else None
+        held["channel"][None, None, None, None] = held["receipt"], bucket, pieces, tuple(self.news), is_last
+        self._receipts[index] = held.pop("receipt").id
+        self._turn, self._copied, self.news = self._turn + 1, 0, Contents([], [], [])
+        self._pieces.clear()
+        return self._receipts[index]
 
     def finish(self) -> None:
-        self._pass_on(is_last=True)
-        _await_receipt(self._last_receipt, self._deadline, "taken all the weights")
+        _await_receipt(self._pass_on(is_last=True), self._deadline, "taken all the weights")
 
-    def settle(self) -> None:
+    def close(self) -> None:
         """The sources may change once no copy of them is still queued."""
-        buckets.await_stream(self._device)
+        if "channel" in self.held:
+            with contextlib.suppress(Error):
+                self.held["channel"].command(_core.SHUT_DOWN)
+        self._streams.drain()
 
 
 def _pairs(source: Any) -> Iterator[tuple[Any, torch.Tensor]]:
@@ -101,75 +127,62 @@ def _pairs(source: Any) -> Iterator[tuple[Any, torch.Tensor]]:
         )
     for pair in source:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(
-                f"send's iterable must yield (name, tensor), as named_parameters() does, not {type(pair).__name__}"
-            )
+            raise TypeError(f"send's iterable must yield (name, tensor), not {type(pair).__name__}")
         yield pair[0], buckets.plain(*pair)
         del pair
 
 
 def _aliases(names: list[Any], tensors: list[torch.Tensor]) -> list[list[Any]]:
     """The groups of names that are one tensor."""
-    if len(set(map(torch.Tensor.data_ptr, tensors))) == len(tensors):
+    pointers = list(map(torch.Tensor.data_ptr, tensors))
+    if len(set(pointers)) == len(tensors):
         return []
-    groups = collections.defaultdict(list)
-    for name, tensor in zip(names, tensors, strict=True):
-        groups[tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device].append(name)
-    return [group for key, group in groups.items() if len(group) > 1 and key[0]]
-
-
-def _announce(
-    announcements: Broadcast, channel: _core.Handle, alive: int, device: int, whole: Any, deadline: Deadline
-) -> int:
-    """Wait until every receiver has come, and return the device that they can all read from."""
-    receipt, wants_host = _core.new_flag().keep_private(), _core.new_flag()
-    announcements.put((receipt, channel, alive, wants_host, buckets.gpu_name(device), whole))
-    number = receipt.id
-    del receipt
-    _await_receipt(number, deadline, "begun to load")
-    return _core.HOST if wants_host.read()[0] else device
+    counts, groups = collections.Counter(pointers), collections.defaultdict(list)
+    for name, tensor, pointer in zip(names, tensors, pointers, strict=True):
+        if pointer and counts[pointer] > 1:
+            groups[pointer, tensor.shape, tensor.stride(), tensor.dtype, tensor.device].append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def send(
-    announcements: Broadcast, source: Any, bucket_bytes: int, device: int | None, timeout: float | None
+    announcements: Broadcast,
+    source: Any,
+    bucket_bytes: int,
+    device: int | None,
+    timeout: float | None,
+    recent: list[int],
 ) -> None:
+    """`recent` has the ids of the last version's buckets, and then those of this one's."""
     deadline, whole = Deadline(timeout), None
     if (named := buckets.named_tensors(source)) is not None:
-        names = list(named)
-        tensors = list(map(buckets.plain, names, named.values()))
-        sizes = [tensor.nbytes for tensor in tensors]
-        dtypes = [buckets.dtype_name(tensor.dtype) for tensor in tensors]
-        whole = (names, [tuple(tensor.shape) for tensor in tensors], dtypes), _aliases(names, tensors)
+        contents, tensors = buckets.survey(named)
+        sizes = list(map(operator.attrgetter("nbytes"), tensors))
+        whole = tuple(contents), _aliases(contents.names, tensors)
         bucket_bytes = min(bucket_bytes, (sum(sizes) // ALIGNMENT + len(sizes) + 1) * ALIGNMENT)
-        first = max(tensors[:64], key=torch.Tensor.numel).get_device() if tensors else _core.HOST
+        first = tensors[sizes.index(max(sizes))].get_device() if tensors else _core.HOST
     else:
         pairs = _pairs(source)
         head = list(itertools.islice(pairs, 1))
         first = head[0][1].get_device() if head else _core.HOST
 
-    channel = _core.new_queue(0, 0, 0, _core.BROADCAST, b"", b"", "").keep_private()
-    alive, version = _core.new_flag().keep_private(), None
+    version = _Version(bucket_bytes, deadline, recent)
     try:
-        device = _announce(
-            announcements, channel, alive.id, first if device is None else device, whole, deadline
-        )
-        version = _Version(channel, device, bucket_bytes, deadline)
-        for gpu in buckets.gpus_in_use():
-            buckets.stream_of(gpu)
-        if whole:
-            version.tensors = tensors
-            version.add(0, sizes)
-        else:
-            while pair := head.pop() if head else next(pairs, None):
-                _send_one(version, *pair)
-                del pair
-        version.finish()
+        try:
+            version.announce(announcements, first if device is None else device, whole)
+            for gpu in buckets.gpus_in_use():
+                buckets.stream_of(gpu)
+            if whole:
+                version.tensors = tensors
+                version.add(0, sizes)
+            else:
+                while pair := head.pop() if head else next(pairs, None):
+                    _send_one(version, *pair)
+                    del pair
+            version.finish()
+        finally:
+            version.close()
     finally:
-        with contextlib.suppress(Error):
-            channel.command(_core.SHUT_DOWN)
-        if version:
-            version.settle()
-        del alive, version
+        version.held.clear()  # No Python code, so no signal's handler can come first.
 
 
 def _send_one(version: _Version, name: Any, tensor: torch.Tensor) -> None:

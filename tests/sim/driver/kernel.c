@@ -159,8 +159,9 @@ static void access_memory(const struct launch *launch, int gpu, const struct ins
     REQUIRE(size && address % size == 0, "a kernel made a misaligned access of %zu bytes", size);
     REQUIRE(access->opcode != LD_PARAM || address + size <= launch->kernel->parameter_bytes,
             "a kernel read beyond its parameter");
-    char *memory = access->opcode == LD_PARAM ? (char *)launch->parameter + address
-                                              : sim_resolve(address, size, gpu, true);
+    char *memory = access->opcode == LD_PARAM
+                       ? (char *)launch->parameter + address
+                       : (is_store ? sim_resolve_to_write : sim_resolve)(address, size, gpu, true);
     for (int i = 0; i < elements; i++, memory += access->bytes) {
         uint64_t *value = &values[access->slots[i + is_store]];
         if (is_store) {

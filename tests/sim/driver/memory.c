@@ -41,8 +41,9 @@ struct region {
     char *bytes;
     int fd;
     int gpu;
-    unsigned access; /* a bit for each GPU whose kernels may touch it */
-    int opens;       /* BORROWED only */
+    unsigned access;    /* a bit for each GPU whose kernels may touch it */
+    unsigned read_only; /* and for each of those that may not write */
+    int opens;          /* BORROWED only */
     char name[CU_IPC_HANDLE_SIZE];
     struct region *next;
 };
@@ -165,6 +166,13 @@ char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel)
         allowed = region->access && sim_context_of(region->gpu)->references;
     REQUIRE(allowed, "GPU %d has no access to %#lx", gpu, address);
     return region->bytes + offset_in(region, address);
+}
+
+char *sim_resolve_to_write(uintptr_t address, size_t size, int gpu, bool by_kernel)
+{
+    char *bytes = sim_resolve(address, size, gpu, by_kernel);
+    REQUIRE(!(find_memory(address)->read_only & bit_of(gpu)), "GPU %d may only read %#lx", gpu, address);
+    return bytes;
 }
 
 /* Allocations */
@@ -490,6 +498,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
     ENTER(NEEDS_INIT);
     struct region *region = exactly(MAPPED, address, size, __func__);
     unsigned access = region->access;
+    unsigned read_only = region->read_only;
     for (size_t i = 0; i < count; i++) {
         int gpu;
         TRY(gpu_at(descriptions[i].location, &gpu));
@@ -498,9 +507,12 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
         if (gpu != region->gpu && sim_platform_has("peers-refused"))
             return CUDA_ERROR_TOO_MANY_PEERS;
         access &= ~bit_of(gpu);
-        access |= descriptions[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit_of(gpu) : 0;
+        access |= descriptions[i].flags != CU_MEM_ACCESS_FLAGS_PROT_NONE ? bit_of(gpu) : 0;
+        read_only &= ~bit_of(gpu);
+        read_only |= descriptions[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READ ? bit_of(gpu) : 0;
     }
     region->access = access;
+    region->read_only = read_only;
     return CUDA_SUCCESS;
 }
 

@@ -96,6 +96,7 @@ enum memory_kind sim_kind_of(uintptr_t address);
 bool sim_is_pageable_for(uintptr_t address, int gpu);
 bool sim_is_whole(uintptr_t address, size_t size);
 char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel);
+char *sim_resolve_to_write(uintptr_t address, size_t size, int gpu, bool by_kernel);
 void sim_forget_pinned(CUcontext context);
 
 /* stream.c */

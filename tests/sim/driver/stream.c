@@ -247,12 +247,12 @@ static void run_copy(CUcontext context, const struct operation *copy)
 {
     const char *from =
         copy->payload ? copy->payload : sim_resolve(copy->from, copy->size, context->gpu, false);
-    memmove(sim_resolve(copy->to, copy->size, context->gpu, false), from, copy->size);
+    memmove(sim_resolve_to_write(copy->to, copy->size, context->gpu, false), from, copy->size);
 }
 
 static void run_copy_kernel(CUcontext context, const struct operation *copy)
 {
-    memmove(sim_resolve(copy->to, copy->size, context->gpu, true),
+    memmove(sim_resolve_to_write(copy->to, copy->size, context->gpu, true),
             sim_resolve(copy->from, copy->size, context->gpu, true), copy->size);
 }
 
