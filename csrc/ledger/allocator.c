@@ -287,14 +287,42 @@ static void stop_keeping(struct cump_segment *segment)
     CUMP_SET(segment->kept_for, 0);
 }
 
-/* The slack is for rounding, and for the segments of the small tensors that go with large ones. */
+static bool is_idle_in_reserve(uint32_t index, cump_id queue)
+{
+    const struct cump_segment *segment = &cump_ledger->segments[index];
+    return segment->kept_for == queue && segment->size_class != CUMP_CLASS_SMALL &&
+           cump_segment_is_idle(index);
+}
+
+/* Frees that much of a reserve, if its idle segments have it: they did not suit the message at hand. */
+static bool make_way(cump_id queue, uint64_t bytes)
+{
+    uint64_t idle = 0;
+    for (uint32_t index = 0; index < cump_ledger->segments_used; index++)
+        idle += is_idle_in_reserve(index, queue) ? cump_ledger->segments[index].size : 0;
+    for (uint64_t index = 0, freed = 0; idle >= bytes && freed < bytes; index++) {
+        if (!is_idle_in_reserve((uint32_t)index, queue))
+            continue;
+        freed += cump_ledger->segments[index].size;
+        stop_keeping(&cump_ledger->segments[index]);
+        cump_ledger_commit();
+    }
+    return idle >= bytes;
+}
+
+/* Only a huge block is worth the search in make_way. The slack is for rounding, and for the segments of the
+ * small tensors that go with large ones. */
 void cump_segment_keep(uint32_t index, cump_ref queue)
 {
     struct cump_segment *segment = &cump_ledger->segments[index];
     struct cump_queue *record = CUMP_QUEUE_AT(queue);
     uint64_t reserve = record->options.reserve;
-    if (cump_record_is_live(segment->kept_for) ||
-        record->kept_bytes + segment->size > reserve + reserve / 16 + RESERVE_SLACK)
+    uint64_t most = reserve + reserve / 16 + RESERVE_SLACK;
+    uint64_t wanted = record->kept_bytes + segment->size;
+    if (cump_record_is_live(segment->kept_for))
+        return;
+    if (wanted > most &&
+        (segment->size_class != CUMP_CLASS_HUGE || !make_way(cump_record_id(queue), wanted - most)))
         return;
     CUMP_SET(record->kept_bytes, record->kept_bytes + segment->size);
     CUMP_SET(segment->kept_for, cump_record_id(queue));

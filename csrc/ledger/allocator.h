@@ -32,7 +32,7 @@ void cump_block_free(cump_ref block);
 size_t cump_blocks_set_aside(uint32_t age, bool is_new_look, cump_ref *blocks, size_t most);
 void cump_block_return_hollow(cump_ref block);
 
-/* Keeps a segment for as long as a queue lives, if the queue's `reserve` has room for it. */
+/* Keeps a segment for as long as a queue lives, if the queue's `reserve` has room for it. May commit. */
 void cump_segment_keep(uint32_t index, cump_ref queue);
 
 /* Adds a segment that the keeper has taken to its arena, and allocates its first block. */

@@ -1,6 +1,7 @@
 /* get(into=) where the target matches the message exactly, which takes one scatter and builds no tensor. */
 #include "arrival.h"
 
+#include "storage.h"
 #include "tensor.h"
 #include "tree.h"
 
@@ -36,7 +37,8 @@ static PyObject *match(void *context, uint32_t number, PyObject *target)
     if (!target || placed->part->kind != CUMP_PART_TORCH || placed->part->flags & CUMP_PART_REFERENCE ||
         cump_need_torch(state, placed) < 0 || !cump_is_tensor(state, target) ||
         !cump_tensor_is_plain(state, target) || !cump_tensor_describe(state, target, &tensor) ||
-        !is_laid_out_alike(placed->part, &tensor) || tensor.ordinal != memory->ordinal)
+        !is_laid_out_alike(placed->part, &tensor) || tensor.ordinal != memory->ordinal ||
+        !cump_storage_covers(target, tensor.start, tensor.bytes))
         return NULL;
     if (memory != &cump_host_memory && scatter->gpu && scatter->gpu != memory)
         return NULL;
@@ -48,6 +50,30 @@ static PyObject *match(void *context, uint32_t number, PyObject *target)
         return NULL;
     *extent = (struct cump_extent){tensor.start, placed->start, tensor.bytes};
     return Py_NewRef(target);
+}
+
+static int compare_targets(const void *left, const void *right)
+{
+    uintptr_t a = (uintptr_t)((const struct cump_extent *)left)->to;
+    uintptr_t b = (uintptr_t)((const struct cump_extent *)right)->to;
+    return (a > b) - (a < b);
+}
+
+/* The copies run in no order, so two may share a target only if they have one source, as tied weights do. */
+static bool has_rival_copies(struct cump_vector *vector)
+{
+    struct cump_extent *extents = (struct cump_extent *)vector->data;
+    size_t count = vector->used / sizeof *extents;
+    if (count > 1)
+        qsort(extents, count, sizeof *extents, compare_targets);
+    for (size_t i = 1; i < count; i++) {
+        const struct cump_extent *before = &extents[i - 1];
+        bool is_twin = before->to == extents[i].to && before->from == extents[i].from &&
+                       before->bytes == extents[i].bytes;
+        if (!is_twin && (uintptr_t)extents[i].to - (uintptr_t)before->to < before->bytes)
+            return true;
+    }
+    return false;
 }
 
 static int copy(const struct scatter *scatter, void *stream)
@@ -87,7 +113,8 @@ PyObject *cump_arrival_scatter(struct cump_state *state, const struct cump_arriv
         message = match(&scatter, 0, arrival->into);
     else if (scatter.written && arrival->head->is_tree)
         message = cump_tree_read(cump_arrival_body(arrival), arrival->into, match, &scatter);
-    if (message && write_all(&scatter) < 0)
+    if (message &&
+        (has_rival_copies(&scatter.on_host) || has_rival_copies(&scatter.on_gpu) || write_all(&scatter) < 0))
         Py_CLEAR(message);
     Py_XDECREF(scatter.written);
     PyMem_Free(scatter.on_host.data);

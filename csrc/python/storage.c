@@ -232,6 +232,15 @@ struct cump_torch_storage *cump_storage_of_tensor(PyObject *tensor)
     return storage ? (struct cump_torch_storage *)(storage + fields_offset) : NULL;
 }
 
+bool cump_storage_covers(PyObject *tensor, const char *start, uint64_t bytes)
+{
+    const struct cump_torch_storage *fields = cump_storage_of_tensor(tensor);
+    if (!fields)
+        return true;
+    uint64_t offset = (uintptr_t)start - (uintptr_t)fields->data;
+    return fields->data && offset <= fields->bytes && bytes <= fields->bytes - offset;
+}
+
 /* torch stores a new address before it frees the old memory, so the second look settles whether the bytes
  * were still the tensor's. A storage this small is never a mapping of its own, so reading it late is safe. */
 bool cump_storage_copy_if_small(PyObject *tensor, const char *start, uint64_t bytes, char *to)

@@ -33,6 +33,9 @@ struct cump_torch_storage *cump_storage_of_tensor(PyObject *tensor);
 #define CUMP_SMALL_STORAGE 4096U
 bool cump_storage_copy_if_small(PyObject *tensor, const char *start, uint64_t bytes, char *to);
 
+/* False if its storage has been freed or shrunk from under those bytes. */
+bool cump_storage_covers(PyObject *tensor, const char *start, uint64_t bytes);
+
 void cump_storage_allow_resizing(struct cump_torch_storage *fields, bool is_on_gpu);
 
 int cump_guards_survive_forks(void);

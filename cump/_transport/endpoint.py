@@ -247,7 +247,7 @@ class Reader(Endpoint, waiting.Waitable):
             None if device is None else devices.parse(device),
             self._reports_deaths,
             self._copies and into is None if copy is None else _wants_copy(copy, into),
-            None if into is None else targets.unfold(into),
+            None if into is None else targets.prepare(into),
         )
         try:
             return self._handle[how]  # Not a call, after which a signal's handler could still raise.

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import gc
+import operator
 import sys
 from collections.abc import Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 from cump._transport import frameworks
 
 _NAMES_SHOWN = 5
+_DEEPEST_HIDING_PLACE = 6  # References from an object to its arrays: a DataFrame has five.
+_NUMBERS = "biufc"  # NumPy's kinds of dtype.
 
 
 def _is_module(value: object) -> bool:
@@ -21,7 +27,7 @@ def _is_tensor(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return frameworks.adapter_for(type(value)) is not None and hasattr(value, "shape")
+    return frameworks.adapter_for(type(value)) is not None and hasattr(type(value), "shape")
 
 
 def unfold(target: Any) -> Any:
@@ -29,9 +35,39 @@ def unfold(target: Any) -> Any:
     return target.state_dict(keep_vars=True) if _is_module(target) else target
 
 
+def _address(value: Any) -> object:
+    is_dense = _is_tensor(value) and value.layout is sys.modules["torch"].strided
+    return value.untyped_storage().data_ptr() if is_dense else (id(value),)
+
+
+def prepare(target: Any) -> Any:
+    """As `unfold`, but refuses a target that writing would leave as it is."""
+    if not _is_module(target):
+        if isinstance(target, Iterator):
+            raise TypeError("into= can't take an iterator; give a list of its tensors, or the module itself")
+        return target
+    state, parameter = unfold(target), sys.modules["torch.nn"].Parameter
+    others = {name: item for name, item in state.items() if not isinstance(item, parameter)}
+    buffers = set(map(id, target.buffers())) if others else set()
+    if others := {name: item for name, item in others.items() if id(item) not in buffers}:
+        own = set(map(_address, (*target.parameters(), *target.buffers())))
+        if made := [repr(name) for name, item in others.items() if _address(item) not in own]:
+            raise ValueError(
+                f"into= can't load a {type(target).__name__}, which makes {list_some(made)} anew for each "
+                "state dict; the message stays. Use load_state_dict(queue.get())"
+            )
+    return state
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping)
+
+
 def _items(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value := unfold(value), Mapping):
         return value
+    if _is_record(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
 
 
@@ -40,6 +76,31 @@ def arrays_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[An
         yield path, value
     for key, item in (_items(value) or {}).items():
         yield from arrays_in(item, (*path, key))
+
+
+def _hides_arrays(value: object) -> bool:
+    seen, level = set(), [value]
+    for _ in range(_DEEPEST_HIDING_PLACE):
+        fresh = {id(item): item for item in level if id(item) not in seen}
+        seen.update(fresh)
+        is_code = type | ModuleType | FunctionType
+        level = gc.get_referents(*(item for item in fresh.values() if not issubclass(type(item), is_code)))
+        if any(map(is_array, level)):
+            return True
+    return False
+
+
+def _targets_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if is_array(value):
+        yield path, value
+    elif (items := _items(prepare(value))) is not None:
+        for key, item in items.items():
+            yield from _targets_in(item, (*path, key))
+    elif _hides_arrays(value):
+        raise ValueError(
+            f"into= can't reach the tensors inside the {type(value).__name__} that is {_name(path)} of the "
+            "target; the message stays. It follows modules, dicts, lists, tuples and dataclasses"
+        )
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -53,6 +114,9 @@ def list_some(names: list[str]) -> str:
 
 def fault_in(target: Any, shape: tuple[int, ...]) -> str | None:
     """Why values of that shape can't be written to an array, as the end of a sentence."""
+    torch: Any = sys.modules.get("torch")
+    if _is_tensor(target) and torch.nn.parameter.is_lazy(target):
+        return "has a lazy target, which has no memory until its module has run once"
     if tuple(target.shape) != shape:
         return f"has the shape {shape}, but its target has {tuple(target.shape)}"
     if not _is_tensor(target):
@@ -60,12 +124,33 @@ def fault_in(target: Any, shape: tuple[int, ...]) -> str | None:
         return None if is_writable else "has a target that can't be written to"
     if target.is_meta:
         return "has a target on the meta device, which has no memory"
-    torch = sys.modules["torch"]
-    if target.layout is torch.strided and any(
-        size > 1 and not stride for size, stride in zip(shape, target.stride(), strict=True)
-    ):
+    if target.layout is not torch.strided or 0 in shape:
+        return None
+    if any(size > 1 and not stride for size, stride in zip(shape, target.stride(), strict=True)):
         return "has a target that is expanded, so that several of its elements are one"
+    if type(target).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None  # It may keep its values elsewhere.
+    end = target.storage_offset() + frameworks.extent(0, shape, target.stride(), 1)[1]
+    storage = target.untyped_storage()
+    if end * target.element_size() > storage.nbytes() or not storage.data_ptr():
+        return "has a target whose storage was freed, or is too small for it"
     return None
+
+
+def _fault_in_pair(source: Any, target: Any) -> str | None:
+    if _is_tensor(source) != _is_tensor(target) or getattr(source, "layout", 0) != getattr(
+        target, "layout", 0
+    ):
+        return f"is a {type(source).__name__}, and its target is another kind of array"
+    if _is_tensor(source):
+        if source.is_nested or target.is_nested or source.is_meta:
+            return "is a nested or meta tensor, or its target is nested"
+        converts = source.is_quantized == target.is_quantized
+    else:
+        converts = source.dtype == target.dtype or {source.dtype.kind, target.dtype.kind} <= set(_NUMBERS)
+    if not converts:
+        return f"has the dtype {source.dtype}, which can't be converted to its target's {target.dtype}"
+    return fault_in(target, tuple(source.shape))
 
 
 def _check(sources: dict[Any, Any], targets: dict[Any, Any]) -> None:
@@ -75,13 +160,7 @@ def _check(sources: dict[Any, Any], targets: dict[Any, Any]) -> None:
     if extra := [_name(path) for path in targets if path not in sources]:
         problems.append(f"the message has no tensor for {list_some(extra)}")
     for path in [] if problems else sources:
-        source, target = sources[path], targets[path]
-        fault = fault_in(target, tuple(source.shape))
-        if _is_tensor(source) != _is_tensor(target) or getattr(source, "layout", 0) != getattr(
-            target, "layout", 0
-        ):
-            fault = f"is a {type(source).__name__}, and its target is another kind of array"
-        if fault:
+        if fault := _fault_in_pair(sources[path], targets[path]):
             problems.append(f"{_name(path)} {fault}")
     if problems:
         raise ValueError(f"into= does not match the message, which stays in the queue: {list_some(problems)}")
@@ -102,25 +181,29 @@ def _replace(value: Any, path: tuple[Any, ...], targets: dict[Any, Any]) -> Any:
     if (items := _items(value)) is None:
         return value
     new = {key: _replace(item, (*path, key), targets) for key, item in items.items()}
+    if all(item is items[key] for key, item in new.items()):
+        return value
     if _is_module(value):
         return new
     if isinstance(value, tuple):
         return type(value)(*new.values()) if hasattr(value, "_fields") else type(value)(new.values())
-    if not hasattr(value, "__setitem__"):
+    if not _is_record(value) and not hasattr(value, "__setitem__"):
         return new
     value = copy.copy(value)  # It may stand at another place too, with other targets.
+    store: Any = object.__setattr__ if _is_record(value) else operator.setitem
     for key, item in new.items():
-        value[key] = item
+        store(value, key, item)
     return value
 
 
 def fill(message: Any, target: Any) -> Any:
     """Copy, once all is known to match, and return the message with the target's tensors in place."""
     try:
-        sources, targets = dict(arrays_in(message)), dict(arrays_in(target))
+        sources, targets = dict(arrays_in(message)), dict(_targets_in(target))
     except RecursionError:
         raise ValueError("into= can't follow a container that holds itself; the message stays") from None
     _check(sources, targets)
+    filled = _replace(message, (), targets)
     for path, source in sources.items():
         write(targets[path], source)
-    return _replace(message, (), targets)
+    return filled

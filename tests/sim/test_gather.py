@@ -6,8 +6,9 @@ import pytest
 import cump
 from tests.sim import arrays, control
 from tests.sim.control import MIB
-from tests.sim.machine import Peer, simulated
+from tests.sim.machine import PATIENCE, Peer, simulated
 from tests.sim.messages import assert_nothing_arrives, assert_numbered, gpu_blocks, numbered, take
+from tests.support.processes import wait_until
 
 # Around a thread's 16 bytes, a block's pass of 4 KiB, its chunk of 32 KiB and the limit for unaligned copies.
 AWKWARD_SIZES = [0, 1, 15, 16, 17, 255, 257, 4095, 4096, 4113, 32767, 32768, 32769, 65536, 65537, 100_003]
@@ -21,6 +22,7 @@ def round_trip(extents, **options):
     """Send those (start, size) slices of one array in a message, and check what arrives."""
     values = random_bytes(max(start + size for start, size in extents))
     source = arrays.asarray(values)
+    arrays.current_stream().synchronize()  # The kernel is loaded only on an idle GPU.
     q = cump.Queue(**options)
     q.put([source[start : start + size] for start, size in extents])
     for (start, size), array in zip(extents, take(q), strict=True):
@@ -78,3 +80,20 @@ def test_a_state_dict_is_one_block_on_the_gpu_and_keeps_its_ties():
         assert_numbered(weights[f"layer{number}"], number)
     assert weights["tied"].data.ptr == weights["layer7"].data.ptr
     assert gpu_blocks() == 1
+
+
+@simulated
+def test_the_kernel_is_not_loaded_while_the_gpu_is_busy_since_that_would_wait():
+    q, message = cump.Queue(), [numbered(number) for number in range(4)]
+    arrays.Stream().hold("work")
+    q.put(message)
+    assert "cuModuleLoadData" not in control.calls()
+    control.open_gate("work")
+
+    def put_by_kernel():
+        for number, array in enumerate(take(q)):
+            assert_numbered(array, number)
+        q.put(message)
+        return "cuLaunchKernel" in control.calls()
+
+    wait_until(put_by_kernel, "the kernel's first launch", PATIENCE)

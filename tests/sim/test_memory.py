@@ -116,6 +116,18 @@ def test_idle_segments_are_given_back_before_memory_runs_out():
 
 
 @simulated(**SMALL_GPU)
+def test_a_reserve_outlasts_empty_cache_but_gives_way_before_memory_runs_out():
+    reserving, other = cump.Queue(reserve=3 * LARGE), cump.Queue()
+    put_numbered(reserving, 1, 2, 3, size=LARGE)
+    take_numbered(reserving, 1, 2, 3, size=LARGE)
+    wait_for_blocks(0)
+    cump.empty_cache()
+    assert control.memory_used() >= 3 * LARGE
+    put_numbered(other, 4, size=17 * MIB)
+    take_numbered(other, 4, size=17 * MIB)
+
+
+@simulated(**SMALL_GPU)
 def test_a_sender_waits_for_a_pending_fence_before_memory_runs_out():
     def read(q, count):
         held = [take(q) for _ in range(count)]

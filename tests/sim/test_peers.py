@@ -68,3 +68,65 @@ def test_memory_is_fit_for_rdma_where_the_gpu_supports_that(platform):
     env = {"SIM_PLATFORM": platform}
     Peer(put_numbered, q, 1, env=env).join()
     assert Peer(read, q, env=env).join() == bool(platform)
+
+
+def copies():
+    return {name for name in control.calls() if name.startswith(("cuMemcpy", "cuLaunch"))}
+
+
+@pytest.mark.parametrize(
+    ("platform", "written_by", "read_by"),
+    [
+        (PEERS, "cuLaunchKernel", set()),
+        ("peers-refused", "cuMemcpyDtoHAsync", {"cuMemcpyHtoDAsync"}),
+        ("", "cuMemcpyDtoHAsync", {"cuMemcpyHtoDAsync"}),
+    ],
+)
+@simulated
+def test_a_sender_writes_straight_to_a_peer_and_otherwise_to_locked_host_memory(
+    platform, written_by, read_by
+):
+    def send(q):
+        message = [numbered(number) for number in range(4)]
+        arrays.current_stream().synchronize()
+        q.put(message)
+        q.join_thread()
+        assert control.contexts_ever() == [0]
+        return copies()
+
+    def read(q):
+        for number, array in enumerate(take(q)):
+            assert_numbered(array, number)
+            assert array.gpu == 1
+        assert control.contexts_ever() == [1]
+        return copies()
+
+    q, env = cump.Queue(device="cuda:1"), {"SIM_PLATFORM": platform}
+    assert Peer(send, q, env=env).join() == {written_by}
+    assert Peer(read, q, env=env).join() == read_by
+
+
+@simulated(SIM_PLATFORM=PEERS)
+def test_a_reader_copies_from_a_peer_with_no_context_there():
+    q = cump.Queue()
+    Peer(put_numbered, q, 1).join()
+    array = take(q, device="cuda:1")
+    assert_numbered(array, 1)
+    assert (array.gpu, control.contexts_ever(), copies()) == (1, [1], {"cuMemcpyDtoDAsync"})
+
+
+@pytest.mark.parametrize("platform", ["peers-refused", ""])
+@simulated
+def test_a_reader_that_is_no_peer_makes_one_context_for_a_run_of_messages(platform):
+    def read(q):
+        for number in range(5):
+            array = take(q, device="cuda:1")
+            assert_numbered(array, number)
+            assert array.gpu == 1
+        assert (control.library().sim_contexts_created(0), copies()) == (1, {"cuMemcpyPeerAsync"})
+        cump.empty_cache()
+        assert control.contexts() == [1]
+
+    q = cump.Queue()
+    put_numbered(q, *range(5))
+    Peer(read, q, env={"SIM_PLATFORM": platform}).join()

@@ -1,5 +1,6 @@
 """A page-locked host block is reused only after every upload that was queued from it."""
 
+import ctypes
 import os
 
 import numpy as np
@@ -11,7 +12,9 @@ from tests.sim.machine import simulated
 from tests.sim.messages import (
     assert_blocks_stay,
     assert_numbered,
+    assert_numbered_on_host,
     drop_on_another_thread,
+    numbered,
     pattern,
     put_numbered,
     take,
@@ -79,3 +82,30 @@ def test_fencing_a_host_block_makes_no_context_on_an_unused_gpu(fence):
     take(download_one())
     wait_for_blocks(0)
     assert control.contexts_ever() == [0]
+
+
+@pytest.mark.parametrize("is_locked", [True, False], ids=["page-locked", "pageable"])
+@simulated
+def test_free_pages_go_back_only_where_no_gpu_has_locked_them(is_locked):
+    """A GPU would go on writing to the old pages, and the reader would see new ones, full of zeros."""
+    q, size = cump.Queue(device="cpu"), 192 << 10
+    q.put_many((numbered if is_locked else pattern)(number, size) for number in (1, 2))
+    kept, dropped = take(q), take(q)
+    middle = dropped.ctypes.data + size // 2
+    del dropped
+    wait_for_blocks(1)
+    cump.empty_cache()
+    assert any(ctypes.string_at(middle, 8)) == is_locked
+    assert_numbered_on_host(kept, 1, size)
+
+
+@simulated
+def test_a_reserve_stays_page_locked():
+    q, counts = cump.Queue(device="cpu", reserve=control.MIB), []
+    for number in range(3):
+        put_numbered(q, number, size=control.MIB)
+        assert_numbered_on_host(take(q), number, control.MIB)
+        wait_for_blocks(0)
+        cump.empty_cache()
+        counts.append(control.calls()["cuMemHostRegister"])
+    assert counts[0] == counts[-1]

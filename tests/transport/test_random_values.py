@@ -58,6 +58,35 @@ def random_value(rng, leaf, depth=3):
     return {"list": items, "tuple": tuple(items), "dict": dict(enumerate(items))}[kind]
 
 
+def blank_like(rng, value, pairs):
+    """Targets nested as `value` is, some of them laid out another way. Adds each, with its source, to `pairs`."""
+    if isinstance(value, dict):
+        return {key: blank_like(rng, item, pairs) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(blank_like(rng, item, pairs) for item in value)
+    if isinstance(value, np.ndarray):
+        blank = np.zeros(value.shape, value.dtype, rng.choice("CF"))
+    elif hasattr(value, "new_zeros"):
+        blank = (
+            value.new_zeros(value.shape) if rng.random() < 0.8 else value.new_zeros((*value.shape, 2))[..., 0]
+        )
+    else:
+        return None
+    pairs.append((blank, value))
+    return blank
+
+
+def receive(rng, q, sent):
+    """In place, as a copy, or into targets."""
+    if (way := rng.choice(["in place", "copy", "into"])) != "into":
+        return q.get(timeout=PATIENCE, copy=way == "copy")
+    pairs = []
+    got = q.get(timeout=PATIENCE, into=blank_like(rng, sent, pairs))
+    for target, source in pairs:
+        assert_same(target, source)
+    return got
+
+
 def check_round_trips(rng, leaf, count):
     """Values are kept and dropped in random order, so that later messages land among live ones."""
     q = cump.Queue()
@@ -66,7 +95,7 @@ def check_round_trips(rng, leaf, count):
         batch = [random_value(rng, leaf) for _ in range(rng.randrange(1, 4))]
         for sent in batch:
             q.put(sent)
-        kept += [(q.get(timeout=PATIENCE), sent) for sent in batch]
+        kept += [(receive(rng, q, sent), sent) for sent in batch]
         rng.shuffle(kept)
         while len(kept) > 10:
             assert_same(*kept.pop())

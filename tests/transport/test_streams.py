@@ -40,6 +40,19 @@ def test_put_does_not_wait_for_the_gpu_and_the_message_shows_only_once_copied(to
     assert get_values(q, 1) == [1]
 
 
+@pytest.mark.parametrize("to", [None, "cpu"])
+@in_fresh_interpreter
+def test_the_first_put_of_many_tensors_does_not_wait_for_the_gpu(to):
+    tensors = [filled(number, "cuda") for number in range(8)]
+    q = cump.Queue(device=to)
+    stall_stream(0)
+    finish_work("cuda")
+    slow = stall_stream(6)
+    q.put(tensors)
+    assert not slow.query()
+    assert [value_of(tensor) for tensor in q.get(timeout=PATIENCE)] == list(range(8))
+
+
 def test_a_source_dropped_after_put_is_not_reused_before_its_copy(torch):
     """torch hands a dropped tensor's memory straight back to the stream that allocated it."""
     q = cump.Queue()

@@ -179,9 +179,7 @@ def test_writing_to_one_tensor_of_a_message_leaves_its_neighbours_alone(device):
 
 
 @pytest.mark.parametrize("count", [2, 37, 300, 5000])
-def test_many_tensors_of_odd_sizes_and_alignments_arrive_exactly_in_few_blocks(
-    device, count, usage
-):
+def test_many_tensors_of_odd_sizes_and_alignments_arrive_exactly_in_few_blocks(device, count, usage):
     source = patterned((4 * MIB,), torch.uint8, device)
     sizes = [0, 1, 2, 3, 7, 15, 16, 17, 31, 255, 256, 257, 4095, 4097, 65537]
     sent = [source[start * 13 :][: sizes[(start + 1) % len(sizes)]] for start in range(count - 1)]
