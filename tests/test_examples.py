@@ -45,3 +45,19 @@ def test_the_actor_learner_solves_its_task_after_an_actor_is_killed(device):
     assert before[0] < 40
     assert max(before) < 190 <= after[-1]
     assert "exit codes: [-9, 0]" in result.stdout
+
+
+def test_training_that_resumes_from_a_helpers_checkpoint_ends_as_if_it_had_never_stopped(
+    torch, device, tmp_path
+):
+    def train(folder, steps):
+        options = ["--steps", steps, "--every", 4, "--device", device]
+        output = run_python(EXAMPLES / "checkpoints.py", tmp_path / folder, *options).stdout
+        return output, torch.load(tmp_path / folder / "checkpoint.pt", weights_only=True)
+
+    train("stopped", 10)
+    (output, resumed), (_, straight) = train("stopped", 20), train("straight", 20)
+    assert output.startswith("resumed after step 10")
+    assert resumed["step"] == straight["step"] == 20
+    torch.testing.assert_close(resumed["model"], straight["model"])
+    torch.testing.assert_close(resumed["optimizer"]["state"], straight["optimizer"]["state"])
