@@ -2,8 +2,9 @@
 
     python examples/checkpoints.py FOLDER
 
-`put` takes a snapshot, so the next step may change the weights at once. On a GPU it only queues the copy, into
-page-locked memory that `reserve` keeps from one checkpoint to the next. The helper never opens a CUDA context.
+`put` takes a snapshot, so the next step may change the weights at once. On a GPU it only queues the copy,
+into page-locked memory that `reserve` keeps from one checkpoint to the next. The helper opens no CUDA
+context.
 
 Run it again with more `--steps`, and it resumes from the last checkpoint.
 """

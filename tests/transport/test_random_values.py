@@ -59,7 +59,7 @@ def random_value(rng, leaf, depth=3):
 
 
 def blank_like(rng, value, pairs):
-    """Targets nested as `value` is, some of them laid out another way. Adds each, with its source, to `pairs`."""
+    """Targets nested as `value` is, some with another layout. Adds each, with its source, to `pairs`."""
     if isinstance(value, dict):
         return {key: blank_like(rng, item, pairs) for key, item in value.items()}
     if isinstance(value, list | tuple):
