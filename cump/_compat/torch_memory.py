@@ -116,7 +116,7 @@ def tensor_count(storage: Storage) -> int:
 
 def learn_gpu_allocator() -> None:
     """An empty storage has the allocator, and opens no context."""
-    if torch.cuda.is_initialized():
+    if _torch.cuda.is_initialized():
         _core.learn_from(_torch.UntypedStorage(0, device="cuda"), True)
 
 

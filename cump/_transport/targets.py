@@ -79,7 +79,8 @@ def arrays_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[An
 
 
 def _hides_arrays(value: object) -> bool:
-    seen, level = set(), [value]
+    seen: set[int] = set()
+    level = [value]
     for _ in range(_DEEPEST_HIDING_PLACE):
         fresh = {id(item): item for item in level if id(item) not in seen}
         seen.update(fresh)

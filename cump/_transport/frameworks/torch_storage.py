@@ -79,7 +79,7 @@ def from_span(span: _core.Span) -> Storage:
     if span.storage is None:
         _load_adapter()
         span.record_stream(span.device, torch_cuda.current_stream(span.device))
-        if span.nbytes and (copy := span.mover or (span.wants_copy and own_copy)):
+        if span.nbytes and (copy := span.mover or (own_copy if span.wants_copy else None)):
             span.storage = copy(torch_tensors.from_dlpack(span.dlpack())).untyped_storage()
         elif (known := torch_identity.find(span.pointer, span.nbytes)) is not None:
             span.storage = known
@@ -103,7 +103,8 @@ def own_copy(tensor: torch.Tensor) -> torch.Tensor:
     """The same bytes and strides, in memory from torch's allocator."""
     if 0 not in tensor.stride():
         return tensor.clone()
-    return view(tensor.untyped_storage().clone(), tensor.dtype, 0, tensor.shape, tensor.stride())
+    storage: Storage = tensor.untyped_storage()
+    return view(storage.clone(), tensor.dtype, 0, tensor.shape, tensor.stride())
 
 
 def page_lock(tensor: torch.Tensor, ordinal: int) -> bool:
