@@ -8,14 +8,15 @@ import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cump import _core
 from cump._actors import calls, replica
 from cump._actors.methods import Method, methods_of, missing
 from cump._compat.processes import Finalize
-from cump._errors import DomainError
+from cump._errors import DomainError, Error
 from cump._pool.caller import Caller
 from cump._pool.crew import Crew
 from cump._pool.worker import Worker
@@ -24,6 +25,7 @@ from cump._process.process import SupervisedProcess
 from cump._transport import slots
 
 _SAME: Any = object()
+_own = object.__getattribute__
 _TIME_TO_LEAVE = 5.0  # Seconds for which a replica that has been dismissed is waited for.
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -42,22 +44,27 @@ class _Address(NamedTuple):
 class _Methods:
     """Gives a function for each of the actor's methods."""
 
+    __slots__ = ("_actor", "_call")
+
     def __init__(self, actor: Actor, call: Callable[..., Any]) -> None:
-        self.__actor, self.__call = actor, call
+        self._actor, self._call = actor, call
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_Methods__") or (name.startswith("__") and name != "__call__"):
-            raise AttributeError(name)
-        address = self.__actor._address
-        if name not in address.methods:
-            raise missing(address.label, name, address.methods)
-        return functools.partial(self.__call, self.__actor, address.methods[name])
+    def __getattribute__(self, name: str) -> Any:
+        if name[:2] == "__" and name != "__call__":
+            return _own(self, name)
+        actor = _own(self, "_actor")
+        if (method := actor._address.methods.get(name)) is None:
+            raise missing(actor._address.label, name, actor._address.methods)
+        return functools.partial(_own(self, "_call"), actor, method)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__getattr__("__call__")(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__call__(*args, **kwargs)  # The actor's.
 
     def __dir__(self) -> list[str]:
-        return list(self.__actor._address.methods)
+        return list(_own(self, "_actor")._address.methods)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, (_own(self, "_actor"), _own(self, "_call"))
 
 
 def _call_any(actor: Actor, method: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +72,14 @@ def _call_any(actor: Actor, method: Method, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _call_each(actor: Actor, method: Method, /, *args: Any, **kwargs: Any) -> list[Any]:
-    return [actor._call(method, index, (args, kwargs)) for index in range(len(actor._address.mailboxes))]
+    made = [actor._call(method, 0, (args, kwargs))]
+    for index in range(1, len(actor._address.mailboxes)):
+        try:
+            made.append(actor._call(method, index, (args, kwargs)))
+        except queue.Full as error:  # Raising it would hide that other replicas have the call.
+            refused = actor._caller().failed(method.name, error.with_traceback(None))
+            made.append(calls.Stream(None, refused) if method.is_stream else refused)
+    return made
 
 
 def _arguments(args: Any, kwargs: Any) -> _Arguments:
@@ -129,6 +143,7 @@ class Actor:
         rules = replica.Rules(
             list(methods.values()), settings.positive("concurrency", concurrency), bool(timeout)
         )
+        self._streams: weakref.WeakValueDictionary[int, calls.Stream] = weakref.WeakValueDictionary()
         # For each replica, by how many times a restart has replaced it.
         versions = self._versions = [{0: _arguments(args, kwargs)} for _ in plan]
         slot = None if name is None else slots.open_slot(_core.ACTOR, name)
@@ -158,6 +173,8 @@ class Actor:
                 if crew.pool.read(False)[1]:
                     crew.when_ended()
         except BaseException:
+            if self._crew:
+                self._crew.terminate()
             if slot:
                 _give_up_name([slot])
             raise
@@ -194,9 +211,11 @@ class Actor:
         if not method.is_stream:
             return caller.submit(name, arguments, method.number, _core.FUTURE, index)
         items = calls.new_stream_queue()
-        return calls.Stream(
-            items, caller.submit(name, arguments, method.number, _core.PRIVATE, index, None, items)
-        )
+        end = caller.submit(name, arguments, method.number, _core.PRIVATE, index, None, items)
+        stream = calls.Stream(items, end)
+        if self._crew:
+            self._streams[id(stream)] = stream
+        return stream
 
     @property
     def remote(self) -> Any:
@@ -223,8 +242,12 @@ class Actor:
             new = _arguments(former[0] if args is _SAME else args, former[1] if kwargs is _SAME else kwargs)
             for index in range(len(self._versions)):
                 if error := self._replace(crew, index, new):
-                    for earlier in range(index):  # So that all replicas are alike again.
-                        self._replace(crew, earlier, former)
+                    # So that all replicas are alike again.
+                    if kept := [earlier for earlier in range(index) if self._replace(crew, earlier, former)]:
+                        raise Error(
+                            f"the restart failed at replica {index}, and replica(s) {kept} can't go back, "
+                            "so they have the new arguments and the others the old: restart again, or close"
+                        ) from error()
                     raise error()
 
     def _replace(self, crew: Crew, index: int, arguments: _Arguments) -> Callable[[], BaseException] | None:
@@ -246,7 +269,7 @@ class Actor:
         return None
 
     def close(self) -> None:
-        """Take no more calls, wait for the unfinished futures, and end the replicas.
+        """Take no more calls, wait for the unfinished futures, and end the streams and the replicas.
 
         In any process but the one that made the actor, it only gives up this handle.
         """
@@ -261,8 +284,11 @@ class Actor:
             with contextlib.suppress(DomainError):
                 crew.when_ended()
                 if waits:
-                    was_ready = crew.pool.wait(_core.ALL_READY, 0)
+                    was_ready = crew.pool.wait(_core.ALL_READY, 0) and not self._restarting.locked()
                     crew.pool.command(_core.CLOSE)
+                    for reference in self._streams.valuerefs():  # One that is unread keeps a replica busy.
+                        if stream := reference():
+                            stream._cut_off()
                     crew.pool.wait(_core.FUTURES_FINISHED, None)
                     if was_ready and crew.pool.read(False)[3]:
                         crew.pool.wait(_core.POOL_OVER, _TIME_TO_LEAVE)
@@ -282,6 +308,13 @@ class Actor:
         if self._own_crew():
             self._when_dropped.cancel()  # Others may be using it when this handle is dropped.
         return _attach, (self._address,)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            address = vars(self).get("_address")
+            hint = f": write actor.remote.{name}(...)" if address and name in address.methods else ""
+            raise AttributeError(f"an Actor's handle has no attribute {name!r}{hint}")
 
     def __repr__(self) -> str:
         return f"<Actor {self._address.label} with {len(self._address.mailboxes)} replica(s)>"

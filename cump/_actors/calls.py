@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 from cump import _core
 from cump._errors import Error, ShutDown
-from cump._pool.futures import TaskFuture
+from cump._pool.futures import PoolEnded, TaskFuture
 from cump._process import output
 from cump._transport.memory import with_room
 from cump._transport.waiting import Waitable
@@ -37,29 +37,54 @@ class _Over(Exception):
 class Stream(Waitable):
     """What a generator method yields, for `for` or `async for`. Closing or dropping it ends that."""
 
-    def __init__(self, items: _core.Handle, end: TaskFuture[Any]) -> None:
+    def __init__(self, items: _core.Handle | None, end: TaskFuture[Any]) -> None:
         self._items: _core.Handle | None = items if end._task else None
         self._end: TaskFuture[Any] | None = end
+        self._taken: list[Any] = []  # An item waits here until it is returned, so that Ctrl-C loses none.
+        self._is_cut_off = False
 
     def _take(self, timeout: float | None) -> Any:
-        if items := self._items:
-            with contextlib.suppress(ShutDown):
-                if not items.read()[1]:  # After an item that was lost with its replica, none is yielded.
-                    item = with_room(items.__getitem__, (timeout, None, False, False, None))
-                    output.drain()
-                    if not items.read()[1]:
-                        return item
+        items, taken, how = self._items, self._taken, [(timeout, None, False, False, None)]
+        while items and not items.read()[1]:  # After an item that was lost with its replica, none is yielded.
+            if taken:
+                item = taken[0]
+                del taken[0]
+                return item
+            try:
+                with_room(lambda: taken.extend(map(items.__getitem__, how)))
+            except ShutDown:
+                break
+            output.drain()
         raise _Over
 
     def _conclude(self) -> None:
         """Raise the generator's error, if it had one."""
-        end, has_lost = self._end, bool(self._items and self._items.read()[1])
-        if end and has_lost:
-            self.close()
-            raise Error("an item of this stream was lost with its replica's CUDA context, so it ends here")
+        if not (end := self._end):
+            return
+        error: BaseException | None
+        if self._items and self._items.read()[1]:
+            end._withdraw(_core.CALL_OFF)
+            error = Error("an item of this stream was lost with its replica's CUDA context, so it ends here")
+        elif self._is_cut_off:
+            error = PoolEnded("the actor was closed before this stream had finished")
+        elif isinstance(error := end.exception(), StopIteration | StopAsyncIteration):
+            cause, error = (
+                error,
+                RuntimeError(f"{end._name} failed with {error!r}"),
+            )  # Or it would end a loop.
+            error.__cause__ = cause
         self._items = self._end = None
-        if end:
-            end.result()
+        if error is not None:
+            try:
+                raise error
+            finally:
+                del error, end  # The traceback holds this frame.
+
+    def _cut_off(self) -> None:
+        """End the generator. Its reader gets what has been yielded, and then an error."""
+        if (end := self._end) and not end.done():
+            self._is_cut_off = True
+            end._withdraw(_core.CALL_OFF)
 
     def __iter__(self) -> Stream:
         return self
@@ -85,10 +110,10 @@ class Stream(Waitable):
         raise StopAsyncIteration
 
     def _watch_as(self) -> tuple[_core.Handle, int] | None:
-        return (items, 0) if (items := self._items) else None
+        return (items, 0) if (items := self._items) and not self._taken else None
 
     def close(self) -> None:
-        end, self._items, self._end = self._end, None, None
+        end, self._items, self._end, self._taken = self._end, None, None, []
         if end:
             end._withdraw(_core.CALL_OFF)
 

@@ -25,7 +25,9 @@ async def _in_turns(generator: Any) -> AsyncGenerator[Any, None]:
             await asyncio.sleep(0)
 
 
-async def _stream(replica: Replica, task: _core.Task, generator: Any) -> None:
+async def _stream(
+    replica: Replica, task: _core.Task, generator: Any, when_closed: Callable[[], object]
+) -> None:
     async with contextlib.aclosing(
         generator if inspect.isasyncgen(generator) else _in_turns(generator)
     ) as source:
@@ -35,6 +37,7 @@ async def _stream(replica: Replica, task: _core.Task, generator: Any) -> None:
                 with replica.waiting_for_reader(task):
                     await aio.put(items, lambda: with_room(items.pack, item, None, None, ResultPickler))  # noqa: B023
             except ShutDown:
+                when_closed()
                 break
     _core.flush()
 
@@ -45,12 +48,13 @@ async def _cancel_if_called_off(task: _core.Task, running: asyncio.Task[Any]) ->
 
 
 async def _run(replica: Replica, job: Job) -> None:
-    running, watcher = asyncio.current_task(), None
+    watcher: asyncio.Future[None] | None = None
+    running = asyncio.current_task()
     assert running
     try:
         result = job.run()
-        if job.method.is_stream:
-            result = _stream(replica, job.tasks[0], result)
+        if job.method.is_stream:  # A generator that is being closed must not be cancelled as it tidies up.
+            result = _stream(replica, job.tasks[0], result, lambda: watcher and watcher.cancel())
         if inspect.isawaitable(result) and (
             job.method.is_async or job.method.is_stream or inspect.iscoroutine(result)
         ):

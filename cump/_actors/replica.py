@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Set, Sized
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -79,14 +79,16 @@ class Replica:
         return self.rules.methods[task.method - 1]
 
     def gather(self, first: _core.Task) -> list[_core.Task]:
-        """A batch's tasks."""
+        """A batch's tasks. The wait for them does not count towards a time limit."""
         batching = self.method_of(first).batching
         assert batching
         tasks, deadline = [first], time.monotonic() + batching.max_wait
         with contextlib.suppress(ShutDown):
-            while len(tasks) < batching.max_size and (
-                task := self.worker.handle.take(deadline - time.monotonic(), first.method)
-            ):
+            while len(tasks) < batching.max_size:
+                if self.rules.is_timed:
+                    tasks[-1].command(_core.STOP_CLOCK)
+                if not (task := self.worker.handle.take(deadline - time.monotonic(), first.method)):
+                    break
                 tasks.append(task)
         for task in tasks if self.rules.is_timed else ():
             task.command(_core.RESET_CLOCK)
@@ -129,17 +131,13 @@ class Replica:
     def finish(self, job: Job, result: Any, error: BaseException | None) -> None:
         if not job.method.batching:
             return self.worker.reply(job.tasks, [result], error)
-        count, results = len(job.tasks), []
+        note = f"in a batch of {len(job.tasks)} call(s) to {job.method.name}, all of which fail"
         try:
-            results = [] if error is not None else _one_for_each(job.method.name, result, count)
-        except Exception as raised:
-            error = raised
-        self.worker.reply(
-            job.tasks,
-            results,
-            error,
-            f"in a batch of {count} call(s) to {job.method.name}, all of which fail",
-        )
+            results = [] if error is not None else _one_for_each(job.method.name, result, len(job.tasks))
+        except Exception as raised:  # Kept in a variable, it would keep the batch until the next collection.
+            self.worker.reply(job.tasks, [], raised, note)
+        else:
+            self.worker.reply(job.tasks, results, error, note)
 
     @contextlib.contextmanager
     def waiting_for_reader(self, task: _core.Task) -> Iterator[None]:
@@ -165,10 +163,24 @@ class Replica:
                 del item
         _core.flush()  # The last items must not be lost once the call has been said to have succeeded.
 
+    def _run_plain(self, method: Method, task: _core.Task) -> None:
+        """The commonest call, which is too short to pay for a Job."""
+        try:
+            args, kwargs = task.open_call(self.worker.device)
+            results = [getattr(self.instance, method.name)(*args, **kwargs)]
+            del args, kwargs
+        except Exception as error:
+            self.worker.reply([task], [], error)
+        else:
+            self.worker.reply([task], results, None)
+
     def run_one(self) -> None:
         task = self.worker.handle.take(None, 0)
         assert task
-        if job := self.prepare(self.gather(task) if self.method_of(task).batching else [task]):
+        method = self.rules.methods[task.method - 1]
+        if not (method.batching or method.is_stream):
+            self._run_plain(method, task)
+        elif job := self.prepare(self.gather(task) if method.batching else [task]):
             try:
                 result = self._stream(task, job.run()) if job.method.is_stream else job.run()
             except Exception as error:
@@ -178,7 +190,9 @@ class Replica:
 
 
 def _one_for_each(name: str, results: Any, count: int) -> list[Any]:
-    if not isinstance(results, Sized) or isinstance(results, str | bytes | Mapping | set):
+    # A data frame's length counts its rows, but it yields its columns.
+    is_unlike_list = isinstance(results, str | bytes | Mapping | Set) or hasattr(results, "columns")
+    if is_unlike_list or not isinstance(results, Sized):
         raise TypeError(
             f"{name} is batched, so it must return a list with a result for each call, "
             f"not {type(results).__name__}"
