@@ -4,6 +4,9 @@
 
 The learner trains on the GPU if there is one, and broadcasts its weights to actors that never touch it. The
 actors play on the CPU and queue what happened. Partway through, one of them is killed with SIGKILL.
+
+With --central, the actors have no weights. They ask one policy on the learner's device, which answers all
+that are waiting in one batch.
 """
 
 import argparse
@@ -41,33 +44,51 @@ def chances(policy, states):
     return torch.distributions.Bernoulli(logits=policy(states * states.new_tensor([1, 1, 10, 1])))
 
 
-@torch.no_grad()
-def play(policy):
+class Policy:
+    def __init__(self, device):
+        self.network, self.device = make_policy().to(device), device
+
+    def load(self, state_dict):
+        self.network.load_state_dict(state_dict)
+
+    @cump.batched(max_size=32, max_wait=0)
+    @torch.no_grad()
+    def choose(self, states):
+        """For each actor's state, its carts' actions and their log probabilities."""
+        odds = chances(self.network, torch.stack(states).to(self.device))
+        actions = odds.sample()
+        return torch.stack([actions, odds.log_prob(actions)], 1).cpu()
+
+
+def play(choose):
     """One episode for each cart, as tensors of (step, cart)."""
     state = 0.1 * torch.rand(CARTS, 4) - 0.05
     upright = torch.ones(CARTS, dtype=torch.bool)
     steps = []
     while len(steps) < STEPS and upright.any():
-        action = chances(policy, state).sample()
-        steps.append((state, action, upright))
+        action, log_prob = choose(state)
+        steps.append((state, action, log_prob, upright))
         state = torch.where(upright[:, None], push(state, action), state)
         upright = upright & (state[:, 0].abs() < 2.4) & (state[:, 2].abs() < 0.21)
-    states, actions, alive = map(torch.stack, zip(*steps, strict=True))
+    states, actions, log_probs, alive = map(torch.stack, zip(*steps, strict=True))
     # Each step is blamed for its cart's fall, the more the nearer it was.
     steps_left = alive.flip(0).cumsum(0).flip(0)
     returns = -(DISCOUNT**steps_left) * ~upright
-    log_probs = chances(policy, states).log_prob(actions)
     return {"states": states, "actions": actions, "alive": alive, "returns": returns, "log_probs": log_probs}
 
 
-def act(index, weights, episodes):
+def act(index, weights, episodes, central):
     torch.manual_seed(index)
-    policy = make_policy()
+    own = Policy("cpu")
     episodes.put("ready")
     try:
         for state_dict in weights:
-            policy.load_state_dict(state_dict)
-            episodes.put((index, play(policy)))
+            if central:
+                episode = play(lambda state: central.remote.choose(state).result())
+            else:
+                own.load(state_dict)
+                episode = play(lambda state: own.choose([state])[0])
+            episodes.put((index, episode))
     except cump.ShutDown:
         pass
 
@@ -89,6 +110,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--actors", type=int, default=3, choices=range(2, 33), metavar="2..32")
+    parser.add_argument("--central", action="store_true", help="serve every actor from one batched policy")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -99,9 +121,14 @@ def main():
     # One copy of the weights, in host memory, serves every actor. A slow actor skips to the newest.
     weights = cump.Broadcast(1, overflow="drop_oldest", device="cpu")
     episodes = cump.Queue(args.actors)
+    central = cump.Actor(Policy, (args.device,), threads=1) if args.central else None
     actors = [
         cump.Process(
-            target=act, args=(index, weights.subscribe(), episodes), device="cpu", threads=1, daemon=True
+            target=act,
+            args=(index, weights.subscribe(), episodes, central),
+            device="cpu",
+            threads=1,
+            daemon=True,
         )
         for index in range(args.actors)
     ]
@@ -111,7 +138,9 @@ def main():
         episodes.get()
 
     for update in range(1, 501):
-        weights.put(policy.state_dict())
+        if central:
+            central.remote.load(policy.state_dict()).result()
+        weights.put(None if central else policy.state_dict())  # Either way, it starts the next episode.
         index, batch = episodes.get(device=args.device)
         score = batch["alive"].sum().item() / CARTS
         print(f"update {update:3}: actor {index} kept the pole up for {score:5.1f} steps")
@@ -126,6 +155,10 @@ def main():
     weights.shutdown()
     for actor in actors:
         actor.join()
+    if central:
+        (figures,) = cump.stats()["pools"]
+        print(f"the policy answered {figures['finished']} calls, {figures['batch_size']:.2f} to a batch")
+        central.close()
     print(f"the actors' exit codes: {[actor.exitcode for actor in actors]}")
     print(f"solved after {update} updates" if solved else "not solved")
     return 0 if solved else 1

@@ -36,8 +36,12 @@ def test_the_several_models_notebook_gives_the_same_answers(tmp_path):
     assert_service_answered("".join(run_notebook(cells, tmp_path)), "cpu" if why_no_gpu() else "cuda")
 
 
-def test_the_actor_learner_solves_its_task_after_an_actor_is_killed(device):
-    result = run_python(EXAMPLES / "actor_learner.py", "--device", device, "--actors", 2, timeout=100)
+@pytest.mark.parametrize("options", [[], ["--central"]], ids=["own policies", "central policy"])
+def test_the_actor_learner_solves_its_task_after_an_actor_is_killed(device, options):
+    result = run_python(
+        EXAMPLES / "actor_learner.py", "--device", device, "--actors", 2, *options, timeout=100
+    )
+    assert ("the policy answered" in result.stdout) == bool(options)
     before, after = (
         [float(score) for score in re.findall(r"up for +([\d.]+) steps", part)]
         for part in result.stdout.split("killed actor 0")

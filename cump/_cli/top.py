@@ -1,4 +1,4 @@
-"""Watch a running job's queues, their rates, and who holds how much memory."""
+"""Watch a running job's queues, pools and actors, their rates, and who holds how much memory."""
 
 import argparse
 import dataclasses
@@ -17,6 +17,7 @@ from cump._transport.domain import address_of, observe
 _Stats = dict[str, Any]
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_POOL_COLUMNS = ["name", "kind", "ready", "backlog", "running", "calls/s", "calls", "batch", "restarts"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +53,16 @@ def _with_rates(now: _Stats, before: _Stats) -> _Stats:
             queue[f"{counter}_per_s"] = (
                 queue[counter] - earlier.get(queue["id"], {}).get(counter, 0)
             ) / seconds
+    earlier = {pool["id"]: pool for pool in before["pools"]}
+    for pool in now["pools"]:
+        finished, started, batches = (
+            pool[counter] - earlier.get(pool["id"], {}).get(counter, 0)
+            for counter in ("finished", "started", "batches")
+        )
+        pool["finished_per_s"] = finished / seconds
+        pool["batch_size"] = (
+            started / batches if batches else pool["batch_size"]
+        )  # Of late, if it has worked.
     for process in now["processes"]:
         process["command"] = domains.command_of(process["pid"])
     return now
@@ -71,6 +82,18 @@ def _render(stats: _Stats) -> str:
         ]
         for queue in stats["queues"]
     ]
+    pools = [
+        [
+            pool["name"] or f"#{pool['id']}",
+            pool["kind"],
+            f"{pool['ready']}/{pool['workers']}",
+            *(f"{pool[key]:,.0f}" for key in ("backlog", "running", "finished_per_s", "finished")),
+            f"{pool['batch_size']:.1f}",
+            pool["restarts"],
+        ]
+        for pool in stats["pools"]
+    ]
+    models = [[model["name"], size(model["bytes"])] for model in stats["resident"]]
     memory = [
         [
             label(kind["device"]),
@@ -93,10 +116,12 @@ def _render(stats: _Stats) -> str:
     sections = [
         f"domain {stats['domain']}, keeper {stats['keeper_pid']}, {time.strftime('%H:%M:%S')}",
         table(["queue", "kind", "size", "bytes", "puts/s", "gets/s", "puts", "gets", "dropped"], queues, 2),
+        table(_POOL_COLUMNS, pools, 2) if pools else "",
+        table(["resident model", "size"], models) if models else "",
         table(["memory", "used", "reserved", "blocks", "segments"], memory),
         table(["pid", "command", *(f"holds {label(device)}" for device in devices)], holders, 2),
     ]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(filter(None, sections)) + "\n"
 
 
 def _find(target: str, running: list[domains.Domain]) -> domains.Domain:
