@@ -66,10 +66,8 @@ def blank_like(rng, value, pairs):
         return type(value)(blank_like(rng, item, pairs) for item in value)
     if isinstance(value, np.ndarray):
         blank = np.zeros(value.shape, value.dtype, rng.choice("CF"))
-    elif hasattr(value, "new_zeros"):
-        blank = (
-            value.new_zeros(value.shape) if rng.random() < 0.8 else value.new_zeros((*value.shape, 2))[..., 0]
-        )
+    elif hasattr(value, "data_ptr"):
+        blank = patterned((*value.shape, rng.choice([1, 1, 1, 2])), value.dtype, value.device)[..., 0]
     else:
         return None
     pairs.append((blank, value))
