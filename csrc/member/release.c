@@ -5,6 +5,7 @@
 #include "mapping.h"
 
 #define BUSY_TICK (1 * CUMP_MS)
+#define SWEEP_AFTER (10 * CUMP_MS)
 #define THOROUGH_TICK (20 * CUMP_MS)
 #define LENDING_TICK (250 * CUMP_MS) /* nobody wakes a lender when its loan ends */
 
@@ -26,7 +27,7 @@ static struct releases {
     /* Atomics. */
     uint32_t counts[CUMP_RELEASE_STAGES]; /* incoming, waiting or lent */
     uint32_t calls;
-    uint32_t has_janitor, janitor_is_idle, is_sweeper_dismissed;
+    uint32_t has_janitor, janitor_is_idle, has_swept, is_sweeper_dismissed;
     struct cump_condition keepalives;
 } releases = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -253,6 +254,8 @@ int cump_release_await_flights(struct cump_wait *wait)
 
 void cump_release_take_keepalives(void (*drop)(void *keepalive))
 {
+    if (CUMP_LOAD(releases.returned))
+        CUMP_STORE(releases.has_swept, true);
     for (struct cump_release *release = take_all(&releases.returned), *next; release; release = next) {
         next = release->next;
         drop(release->keepalive);
@@ -303,6 +306,17 @@ static int64_t tend_wait_sets(int64_t *since, struct cump_wait *wait)
     return cump_poll_interval(cump_now() - *since);
 }
 
+/* The sweeper takes the GIL from a thread that may be busy, so it is left until no call has come for a while.
+ */
+static void call_sweeper_if_needed(int64_t now)
+{
+    static int64_t since;
+    if (!CUMP_LOAD(releases.returned) || CUMP_EXCHANGE(releases.has_swept, false) || !since)
+        since = CUMP_LOAD(releases.returned) ? now : 0;
+    else if (now - since >= SWEEP_AFTER)
+        cump_condition_notify(&releases.keepalives);
+}
+
 /* Does for an idle or blocked process what its next call would, and stays out of a busy one's way. */
 static void *run_janitor(void *unused)
 {
@@ -333,8 +347,7 @@ static void *run_janitor(void *unused)
                 see_to_parked();
             if (CUMP_LOAD(releases.due) || CUMP_LOAD(self->ended_loans.first))
                 drop_due_holds(&wait);
-            if (CUMP_LOAD(releases.returned))
-                cump_condition_notify(&releases.keepalives);
+            call_sweeper_if_needed(now);
         }
         if (CUMP_LOAD(cump_ledger->has_spent_segment))
             cump_member_nudge_keeper();

@@ -400,9 +400,15 @@ static int export_tensor(struct cump_packer *packer, PyObject *object, uint8_t d
                                        .strides = tensor.geometry + tensor.dimensions,
                                        .start = tensor.start,
                                        .bytes = tensor.bytes}};
-    if (tensor.ordinal != CUMP_HOST && cump_py_torch_stream(tensor.ordinal, &export.source.stream) < 0)
-        return 0;
-    int status = cump_memory_of_ordinal(tensor.ordinal, &export.source.memory);
+    int status = CUMP_OK;
+    if (!packer->runs_no_python || !packer->last_memory || packer->last_memory->ordinal != tensor.ordinal) {
+        packer->last_memory = packer->last_stream = NULL;
+        if (tensor.ordinal != CUMP_HOST && cump_py_torch_stream(tensor.ordinal, &packer->last_stream) < 0)
+            return 0;
+        status = cump_memory_of_ordinal(tensor.ordinal, &packer->last_memory);
+    }
+    export.source.memory = packer->last_memory;
+    export.source.stream = packer->last_stream;
     int taken = status < 0 ? fail(packer, status) : take_export(packer, &export, span, is_shared);
     Py_XDECREF(export.storage);
     return PyErr_Occurred() ? -1 : taken;

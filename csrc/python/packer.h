@@ -43,6 +43,8 @@ struct cump_packer {
     struct cump_payload *payload, few_payloads[CUMP_TIERS + 1];
     uint8_t tiers[CUMP_MAX_PAYLOADS];
     uint64_t bytes, gpus;
+    struct cump_memory *last_memory; /* of the last tensor, with the stream that was current for it */
+    void *last_stream;
     bool has_loan, has_gpu_source, has_torch_source;
     bool runs_no_python; /* as it packs, so no reducer can change a tensor behind its back */
 };

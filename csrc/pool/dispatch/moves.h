@@ -12,6 +12,10 @@
 /* Does nothing for 0. */
 void cump_worker_wake(cump_ref worker);
 
+/* Has it watch for a task for a moment, rather than sleep: waking takes as long as a short stage of a chain.
+ */
+void cump_worker_alert(cump_ref worker);
+
 /* It commits. */
 void cump_workers_wake_all(const struct cump_list *waiters);
 

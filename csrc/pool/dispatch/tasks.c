@@ -88,6 +88,9 @@ void cump_task_admit(cump_ref task)
         cump_task_enqueue(task);
         return;
     }
+    if (!held->first)
+        cump_worker_alert(record->mailbox ? CUMP_MAILBOX_AT(record->mailbox)->worker
+                                          : CUMP_POOL_AT(record->pool)->idle.first);
     cump_list_append(held, task, CUMP_IN_LINE);
     cump_object_schedule(record->caller);
 }

@@ -26,6 +26,14 @@ void cump_worker_wake(cump_ref worker)
     cump_watches_stir(worker);
 }
 
+void cump_worker_alert(cump_ref worker)
+{
+    if (!worker)
+        return;
+    CUMP_WORKER_AT(worker)->alerted_at = cump_now();
+    cump_ledger_notify(&CUMP_WORKER_AT(worker)->condition, CUMP_EVERYONE);
+}
+
 void cump_workers_wake_all(const struct cump_list *waiters)
 {
     while (waiters->first) {
