@@ -144,7 +144,8 @@ class FromWorkers(torch_loader.Iterator):
         """What an early break left is still loaded, as under torch: it moves the workers' generators."""
         self.restart_sampler(loader)
         self._epoch = (next(self._epochs), self.pipe_seed)
-        self._orders.clear()
+        while self._orders:
+            self._orders.remove(self._await_next())
         if self._crew and (self._crew.pool.read(False)[1] or (self._crew.last_death and not self._can_retry)):
             self.close()
         self._crew = self._crew or self._start_workers()

@@ -9,15 +9,19 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from cump import _core
-from cump._code.pickler import ReplyPickler
 from cump._compat import torch_loader
 from cump._pool import worker as workers
 from cump._process import remote
 from cump._transport.memory import with_room
+from cump._transport.pickling import MessagePickling
 from cump.multiprocessing import _collate
+from cump.multiprocessing._pickling import ReplyPickler
+
+_WORTH_READING_IN_PLACE = 64 << 10  # Bytes of a NumPy array.
 
 _indices_text = reprlib.Repr()
 _indices_text.maxlist = _indices_text.maxtuple = 1024
@@ -31,6 +35,8 @@ class BatchPickler(ReplyPickler):
     """A window on shared memory goes as a snapshot, so that a batch never brings a whole dataset along."""
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray and obj.flags.forc and obj.nbytes >= _WORTH_READING_IN_PLACE:
+            return MessagePickling.reducer_override(self, obj)
         if not isinstance(obj, torch.Tensor):
             return super().reducer_override(obj)
         rule, self.share = self.share, False

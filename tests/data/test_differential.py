@@ -13,7 +13,7 @@ import cump.multiprocessing as mp
 from cump.data import DataLoader
 from tests.data.datasets import Drawn, DrawnTogether, Numbers, Stream, indices_of, mark_worker
 from tests.support.compare import assert_same
-from tests.support.processes import in_fresh_interpreter
+from tests.support.processes import in_fresh_interpreter, run_function
 
 
 def observe(kind, make_options, lengths):
@@ -91,8 +91,11 @@ KEPT_WORKERS = [
 ]
 
 
-@in_fresh_interpreter
 def test_a_grid_of_options_gives_torchs_batches():
+    run_function(compare_the_grid, timeout=115)
+
+
+def compare_the_grid():
     multiprocessing.set_start_method("fork")
     fresh = itertools.cycle(FRESH_WORKERS)
     for source, workers in [(each, way) for each in SOURCES for way in ({}, next(fresh), *KEPT_WORKERS)]:

@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -196,6 +198,39 @@ def test_a_window_on_a_shared_dataset_is_a_snapshot():
         assert row.untyped_storage().nbytes() == row.nbytes
         row += 1
     assert not table.any()
+
+
+class Marked(Numbers):
+    def __getitem__(self, index):
+        tensor = torch.ones(2)
+        tensor.lock = threading.Lock()
+        return tensor, np.broadcast_to(np.ones(1), 1 << 16), np.frombuffer(bytes(1 << 20), np.uint8)
+
+
+def test_as_under_torch_arrays_are_writable_and_a_tensors_unpicklable_attribute_is_dropped():
+    for ((tensor, expanded, large),) in loader_of(Marked(2), batch_size=1, collate_fn=list):
+        expanded[0] = large[0] = 5
+        assert (tensor.tolist(), expanded[:2].tolist(), large[:2].tolist()) == ([1, 1], [5, 1], [5, 0])
+        assert not large.flags.owndata  # The loop did not have to copy it.
+
+
+class SlowSecondWorker(Numbers):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def __getitem__(self, index):
+        if index % 2:
+            time.sleep(0.02)
+            Path(self.folder, str(len(os.listdir(self.folder)))).touch()
+        return super().__getitem__(index)
+
+
+def test_early_breaks_leave_persistent_workers_no_growing_backlog(tmp_path):
+    loader = loader_of(SlowSecondWorker(tmp_path), batch_size=1, persistent_workers=True)
+    for epoch in range(5):
+        assert indices_of([next(iter(loader))]) == [0]
+        assert len(os.listdir(tmp_path)) >= 2 * epoch
 
 
 def test_batches_outlive_their_loader_and_memory_stays_within_the_prefetch():
