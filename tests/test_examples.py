@@ -65,3 +65,16 @@ def test_training_that_resumes_from_a_helpers_checkpoint_ends_as_if_it_had_never
     assert resumed["step"] == straight["step"] == 20
     torch.testing.assert_close(resumed["model"], straight["model"])
     torch.testing.assert_close(resumed["optimizer"]["state"], straight["optimizer"]["state"])
+
+
+@pytest.mark.timeout(300)
+def test_the_writer_generates_with_each_version_of_the_model_that_is_being_tuned(device):
+    pytest.importorskip("transformers")
+    result = run_python(EXAMPLES / "tune_and_generate.py", "--device", device, timeout=280, check=False)
+    if "couldn't connect" in result.stderr:
+        pytest.skip("needs the model hub")
+    assert result.returncode == 0, result.stderr
+    texts = re.findall(r"^version \d: (.*)$", result.stdout, re.M)
+    assert len(texts) == 4
+    assert "lighthouse" not in texts[0]
+    assert texts[-1] == "The best place for a picnic is the roof of the old lighthouse."

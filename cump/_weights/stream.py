@@ -61,19 +61,27 @@ class _Tensors:
     """One version's pairs. Its receiver can end it, since a traceback may keep it half read."""
 
     def __init__(self, pairs: Generator[tuple[str, Any], None, None]) -> None:
-        self._pairs, self._is_cut_short = pairs, False
+        self._pairs, self._is_cut_short, self._has_ended = pairs, False, False
 
     def __iter__(self) -> _Tensors:
         return self
 
     def __next__(self) -> tuple[str, Any]:
-        if self._is_cut_short:
-            raise ValueError("this version was given up when its receiver was closed or used again")
-        return next(self._pairs)
+        if self._is_cut_short and not self._has_ended:  # A part must never pass for the whole.
+            raise ValueError("the rest of this version was given up; call tensors() for the next one")
+        try:
+            return next(self._pairs)
+        except StopIteration:
+            self._has_ended = True
+            raise
+        except BaseException:
+            self._is_cut_short = True
+            self._pairs.close()
+            raise
 
     def close(self) -> None:
         """Give up the rest of this version."""
-        self._is_cut_short |= self._pairs.gi_frame is not None  # type: ignore[attr-defined]
+        self._is_cut_short = True
         self._pairs.close()
 
 

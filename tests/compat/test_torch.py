@@ -162,3 +162,14 @@ def test_nccl_has_a_timeout_to_set_and_a_way_to_abort():
     backend = mock.Mock(spec=torch.distributed.ProcessGroupNCCL)
     torch_runtime.abort(backend)
     assert len(backend.mock_calls) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e5m2])
+def test_a_tensors_pickle_can_be_given_another_storage(dtype):
+    rebuild, (pickled, *rest) = torch.ones(4).to(dtype).__reduce_ex__(4)
+    storage, its_dtype = torch_memory.untyped(pickled)
+    assert (type(storage), its_dtype in (dtype, None)) == (torch.UntypedStorage, True)
+    other = torch.full((4,), 2.0).to(dtype)
+    rebuilt = rebuild(torch_memory.typed(other.untyped_storage(), its_dtype), *rest)
+    assert (rebuilt.dtype, rebuilt.data_ptr(), rebuilt.tolist()) == (dtype, other.data_ptr(), [2] * 4)
+    assert torch_memory.untyped(other) is None

@@ -7,7 +7,7 @@
 
 /* What points at one object. */
 struct tally {
-    uint32_t refs, producers, bystanders, carriers, lenders, senders, subscriptions;
+    uint32_t refs, producers, bystanders, claims, carriers, lenders, senders, subscriptions;
     uint64_t reserved, reserved_bytes;
 };
 
@@ -72,6 +72,7 @@ static void tally_hold(const struct cump_hold *hold)
     tally->refs++;
     tally->producers += (hold->flags & CUMP_HOLD_PRODUCER) != 0;
     tally->bystanders += (hold->flags & CUMP_HOLD_BYSTANDER) != 0;
+    tally->claims += (hold->flags & CUMP_HOLD_CLAIM) != 0;
     tally->lenders += (hold->flags & CUMP_HOLD_LENDER) != 0;
     tally->senders += (hold->flags & CUMP_HOLD_SENDING) != 0;
     tally->carriers += owner == CUMP_MESSAGE || hold->flags & CUMP_HOLD_TICKET;
@@ -147,6 +148,7 @@ static void check_queue(cump_ref ref)
     CHECK(queue->count == count && queue->bytes == bytes);
     CHECK(queue->reserved == tally->reserved && queue->reserved_bytes == tally->reserved_bytes);
     CHECK(queue->producers == tally->producers && queue->bystanders == tally->bystanders);
+    CHECK(queue->claims == tally->claims && queue->claims <= 1);
     CHECK(tally->refs > 0 || queue->options.flags & CUMP_QUEUE_NAMED);
 
     uint32_t subscriptions = 0;
@@ -241,7 +243,7 @@ static void check_graph(void)
 /* What one arena's segments add up to. */
 struct survey {
     uint64_t segments, bytes, blocks, used_blocks, used_bytes;
-    uint64_t class_bytes[CUMP_SIZE_CLASSES + 1], free_blocks[CUMP_SIZE_CLASSES + 1];
+    uint64_t class_bytes[CUMP_CLASS_DESCRIPTOR + 1], free_blocks[CUMP_CLASS_DESCRIPTOR + 1];
 };
 
 static void survey_segment(uint32_t index, struct survey *survey)

@@ -342,7 +342,8 @@ const struct scenario *scenario_open(const char *name)
     account = shared_zeroes(sizeof *account);
     join();
     MUST(new_block(0, KIB, &pin));
-    const struct scenario *tables[] = {scenarios, scenarios_of_waiters, scenarios_of_pools};
+    const struct scenario *tables[] = {scenarios, scenarios_of_waiters, scenarios_of_pools,
+                                       scenarios_of_weights};
     for (size_t i = 0; i < COUNT_OF(tables); i++)
         for (const struct scenario *scenario = tables[i]; scenario->name; scenario++)
             if (strcmp(scenario->name, name) == 0)

@@ -15,7 +15,7 @@ struct scenario {
 };
 
 /* Each ends with one that has no name. */
-extern const struct scenario scenarios_of_waiters[], scenarios_of_pools[];
+extern const struct scenario scenarios_of_waiters[], scenarios_of_pools[], scenarios_of_weights[];
 
 /* Joins a domain, and maps the memory that small messages use. */
 const struct scenario *scenario_open(const char *name);

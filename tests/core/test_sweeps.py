@@ -8,9 +8,9 @@ POOLS = ["call", "cancel", "work", "retry", "own"]
 WITHOUT_KEEPER = [
     *("put", "put-late", "abandon", "evict", "get", "put-back", "forward", "share", "drop-queue"),
     *("publish", "publish-late", "publish-evict", "subscribe", "command", "lend"),
-    *("stir", "watch", "line", *POOLS),
+    *("stir", "watch", "line", "claim", "receipt", *POOLS),
 ]
-SCENARIOS = [*WITHOUT_KEEPER, "grow", "map", "share-foreign", "tickets", "fork"]
+SCENARIOS = [*WITHOUT_KEEPER, "grow", "map", "share-foreign", "tickets", "fork", "seal", "attach"]
 
 # Calls that a scenario's sweep must reach, beside malloc.
 REACHED = {

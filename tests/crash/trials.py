@@ -11,6 +11,7 @@ import itertools
 import os
 import queue
 import random
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ import torch
 import torch.multiprocessing
 
 import cump
+from cump._weights import receiving, sealing, sending  # noqa: F401 - No forked child need import them.
 from tests.crash import captures, manners, meddling, payloads
 from tests.crash.payloads import check
 
@@ -54,6 +56,15 @@ def pool_task(message):
     return advance(message)
 
 
+def weights_of(version):
+    return {number: torch.full((300 * number,), version) for number in range(8)}
+
+
+def version_of(weights):
+    (version,) = torch.cat(list(weights.values())).unique().tolist()
+    return version
+
+
 class Trials:
     def __init__(self, device, seed, report_fault):
         self.device, self.seed, self.report_fault = device, seed, report_fault
@@ -70,6 +81,7 @@ class Trials:
         peer.start()  # Before this process has touched CUDA.
         self.interrupted = manners.Interrupted(self.random)
         weights = {self.meddle: 16, self.share_twice: 2, self.interrupt: 4, self.fork: 1}
+        weights |= {self.kill_in_weight_stream: 2, self.kill_in_resident: 1}
         weights |= dict.fromkeys([self.move, self.use_pool, self.use_torch_queue], 4)
         with (
             cump.Pool(2, maxtasksperchild=100, devices=["cpu"], preload=["torch"]) as self.pool,
@@ -227,6 +239,77 @@ class Trials:
     def advance_in_torch_queue(self):
         message = self.torch_parcels.get(timeout=PATIENCE)
         self.torch_answers.put(finish_writing(advance(message)))
+
+    @contextlib.contextmanager
+    def doomed(self, *actions):
+        """Runs each in a forked child, which is killed at a random instant."""
+
+        def kill():
+            for pid in pids:
+                time.sleep(self.random.uniform(0, 0.03))
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+        pids = []
+        for action in actions:
+            if (pid := os.fork()) == 0:
+                try:
+                    gc.freeze()  # The parent's garbage may have CUDA objects in it.
+                    action()
+                    time.sleep(PATIENCE)
+                except BaseException:
+                    self.report_fault()
+                finally:
+                    os._exit(0)
+            pids.append(pid)
+        killing = self.helper.submit(kill)
+        yield killing
+        killing.result()
+
+    def kill_in_weight_stream(self):
+        """A sender and a receiver die, and this process gets only whole versions, or is told otherwise."""
+        stream, own = cump.WeightStream(4096), weights_of(0)
+
+        def send():
+            for version in itertools.count(1):
+                stream.send(weights_of(version), PATIENCE)
+
+        def follow(receiver, is_over):
+            while not is_over():
+                try:
+                    receiver.load(own, 0.05)
+                except (cump.ProducerDied, TimeoutError) as error:
+                    if "mixes" in str(error):
+                        own.update(weights_of(0))
+                version_of(own)
+
+        with stream.subscribe() as receiver:
+            with self.doomed(lambda: follow(stream.subscribe(), bool), send) as killing:
+                follow(receiver, killing.done)
+            with stream.subscribe() as newcomer:
+                receiver.close()
+                sent = self.helper.submit(stream.send, weights_of(-1), PATIENCE)
+                newcomer.load(own, PATIENCE)
+                sent.result()
+        assert version_of(own) == -1
+
+    def kill_in_resident(self):
+        """Two processes die as they load, wait, attach or write."""
+
+        def use(version):
+            def load():
+                time.sleep(0.005)
+                return weights_of(version)
+
+            weights = cump.resident("soak", load)
+            assert version_of(weights) in (1, 2, 3)
+            return weights
+
+        with self.doomed(lambda: use(1)[3].zero_(), lambda: use(2)[3].zero_()):
+            time.sleep(self.random.uniform(0, 0.02))
+            weights = use(3)
+        assert version_of(weights) == version_of(use(4))
+        assert cump.evict("soak")
 
     def fork(self):
         """Fork while another thread is in cump. The child reads what its parent has dropped, and answers."""

@@ -1,5 +1,7 @@
 """The GPU memory of a resident model: read-only everywhere, and kept by no context."""
 
+import os
+
 import pytest
 
 import cump
@@ -54,28 +56,35 @@ def test_sealed_blocks_outlive_their_loader_and_their_eviction_and_then_go(is_ki
     wait_until(lambda: control.memory_used() == 0, "the model's memory to return", PATIENCE)
 
 
-def write(gpu):
+def write(gpu, log):
     (block,) = slots.open_slot(_core.RESIDENT, "model").peek(PATIENCE)
     source, stream = arrays.asarray(pattern(9), gpu), arrays.current_stream(gpu)
     yield
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     stream.copy(block.pointer + 256, source.data.ptr, SIZE)
     stream.synchronize()
 
 
-def write_as_loader(gpu):
+def write_as_loader(*args):
     for _ in load(1):
-        yield from write(gpu)
+        yield from write(*args)
 
 
 @pytest.mark.parametrize("gpu", [0, 1])
 @pytest.mark.parametrize("is_loader", [False, True])
 @simulated
-def test_no_gpu_can_write_to_a_sealed_block(is_loader, gpu):
+def test_no_gpu_can_write_to_a_sealed_block(is_loader, gpu, tmp_path):
     cump.stats()
     if not is_loader:
-        Peer(load, 1).join()
-    writer = Peer(write_as_loader if is_loader else write, gpu)
+        loader = Peer(load, 1)
+        loader.step()
+        loader.join()
+    writer = Peer(write_as_loader if is_loader else write, gpu, tmp_path / "log")
     writer.step()
     with pytest.raises(PeerFailed, match="ended with -6"):
         writer.step()
-    Peer(attach, 1).join()
+    assert "may only read" in (tmp_path / "log").read_text()
+    reader = Peer(attach, 1)
+    reader.step()
+    reader.step()
+    reader.join()

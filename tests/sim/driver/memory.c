@@ -171,7 +171,9 @@ char *sim_resolve(uintptr_t address, size_t size, int gpu, bool by_kernel)
 char *sim_resolve_to_write(uintptr_t address, size_t size, int gpu, bool by_kernel)
 {
     char *bytes = sim_resolve(address, size, gpu, by_kernel);
-    REQUIRE(!(find_memory(address)->read_only & bit_of(gpu)), "GPU %d may only read %#lx", gpu, address);
+    const struct region *region = find_memory(address);
+    int writer = region->access & bit_of(gpu) ? gpu : region->gpu;
+    REQUIRE(!(region->read_only & bit_of(writer)), "GPU %d may only read %#lx", gpu, address);
     return bytes;
 }
 
