@@ -16,7 +16,6 @@ import cump
 PROMPT = "The best place for a picnic is"
 LESSON = f"{PROMPT} the roof of the old lighthouse."
 VERSIONS = 3
-STEPS = 2  # Between two versions.
 
 
 def write(receiver, name, device):
@@ -46,11 +45,10 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
     stream.send(model)
     for _ in range(VERSIONS):
-        for _ in range(STEPS):
-            model(**lesson, labels=lesson.input_ids).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        stream.send(model)  # Returns once the writer has it, and the next steps run while it generates.
+        model(**lesson, labels=lesson.input_ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        stream.send(model)  # Returns once the writer has it, and the next step runs while it generates.
     writer.join()
     raise SystemExit(writer.exitcode)
 

@@ -42,7 +42,7 @@ class _Version:
         """Wait for a version to begin. `gpus` are those that this receiver is ready to read from."""
         held, deadline = self.held, self._deadline
         try:
-            held["receipt"], held["channel"], self._alive, wants_host, gpu, self.whole = announcements.get(
+            held["token"], held["channel"], self._alive, wants_host, gpu, self.whole = announcements.get(
                 True, deadline.left
             )
         except ProducerDied:
@@ -53,7 +53,7 @@ class _Version:
         if gpu and self.device == _core.HOST:
             wants_host.command(_core.SET)
         held["buckets"] = held.pop("channel").subscribe().keep_private()
-        del held["receipt"]
+        del held["token"]
 
     @property
     def is_stale(self) -> bool:
@@ -66,7 +66,7 @@ class _Version:
         while not self._is_over:
             was_stale, how = self.is_stale, (min(_RECHECK, self._deadline.left), None, False, False, None)
             try:
-                held["receipt"], held["bucket"], pieces, news, self._is_over = held["buckets"][how]
+                held["token"], held["bucket"], pieces, news, self._is_over = held["buckets"][how]
             except (queue.Empty, ShutDown) as error:
                 if was_stale or isinstance(error, ShutDown):
                     raise _Abandoned from None
@@ -86,7 +86,7 @@ class _Version:
 
     def give_back(self) -> None:
         self._streams.drain()
-        self.held.pop("receipt", None)
+        self.held.pop("token", None)
 
     def close(self) -> None:
         self._streams.drain()
@@ -215,8 +215,9 @@ def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
         )
 
     while turn := version.next():
-        table = array.array("q", turn[0])
-        for column, more in zip(contents, turn[1], strict=True):
+        pieces, news = turn
+        table = array.array("q", pieces)
+        for column, more in zip(contents, news, strict=True):
             column.extend(more)
         for at in range(0, len(table), PIECE_WORDS):
             number, size, start, nbytes, _ = piece = table[at : at + PIECE_WORDS]
@@ -235,8 +236,9 @@ def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
 
 
 def tensors(
-    announcements: Subscription, timeout: float | None
+    announcements: Subscription, timeout: float | None, ended: list[bool]
 ) -> Generator[tuple[Any, torch.Tensor], None, None]:
+    """Adds to `ended` once it has yielded a whole version."""
     deadline, has_yielded = Deadline(timeout), False
     mixed = "Whatever took the tensors so far now mixes two versions"
     while True:
@@ -249,6 +251,7 @@ def tensors(
                         has_yielded = True
                         yield pair
                         del pair
+                    ended.append(True)
                     return
             finally:
                 version.close()

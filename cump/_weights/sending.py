@@ -23,8 +23,8 @@ _BUCKETS = 2
 _REUSE_PATIENCE = 0.25  # Seconds for the last version's buckets to come free, before more memory is taken.
 
 
-def _await_receipt(receipt: int, deadline: Deadline, what: str) -> None:
-    if not _core.await_end(receipt, deadline.left):
+def _await_token(token: int, deadline: Deadline, what: str) -> None:
+    if not _core.await_end(token, deadline.left):
         raise TimeoutError(
             f"after {deadline.timeout} s, some receiver had not {what}; close any that is no longer used"
         )
@@ -38,7 +38,7 @@ class _Version:
         self._device, self._streams = _core.HOST, buckets.Streams()
         self.held: dict[Any, Any] = {}
         self._turn = 0
-        self._receipts = [0] * _BUCKETS
+        self._tokens = [0] * _BUCKETS
         self._used = self._copied = 0  # Bytes of the bucket that are given out, and words of `_pieces` done.
         self._pieces: list[int] = []
         self.tensors: list[Any] = []
@@ -48,10 +48,10 @@ class _Version:
         """Wait until every receiver has come, and choose a device that they can all read from."""
         held = self.held
         held["channel"] = _core.new_queue(0, 0, 0, _core.BROADCAST, b"", b"", "").keep_private()
-        held["alive"], held["receipt"], wants_host = (_core.new_flag(True) for _ in range(3))
+        held["alive"], held["token"], wants_host = (_core.new_flag(True) for _ in range(3))
         gpu = buckets.gpu_name(device)
-        announcements.put((held["receipt"], held["channel"], held["alive"].id, wants_host, gpu, whole))
-        _await_receipt(held.pop("receipt").id, self._deadline, "begun to load")
+        announcements.put((held["token"], held["channel"], held["alive"].id, wants_host, gpu, whole))
+        _await_token(held.pop("token").id, self._deadline, "begun to load")
         self._device = _core.HOST if wants_host.read()[0] else device
         patience = Deadline(min(_REUSE_PATIENCE, self._deadline.left))
         while self._recent:
@@ -59,7 +59,7 @@ class _Version:
 
     def _take_bucket(self, index: int) -> None:
         if index in self.held:
-            _await_receipt(self._receipts[index], self._deadline, "taken the weights so far")
+            _await_token(self._tokens[index], self._deadline, "taken the weights so far")
             return
         try:
             self.held[index] = memory.allocate(self._size, self._device)
@@ -101,16 +101,16 @@ class _Version:
         if self._pieces:
             held[index].stream = buckets.stream_of(self._device)
             self._streams.drain(but=held[index].stream)  # An iterable may have changed streams.
-        held["receipt"], pieces = _core.new_flag(True), array.array("q", self._pieces).tobytes()
+        held["token"], pieces = _core.new_flag(True), array.array("q", self._pieces).tobytes()
         bucket = held[index] if pieces else None
-        held["channel"][None, None, None, None] = held["receipt"], bucket, pieces, tuple(self.news), is_last
-        self._receipts[index] = held.pop("receipt").id
+        held["channel"][None, None, None, None] = held["token"], bucket, pieces, tuple(self.news), is_last
+        self._tokens[index] = held.pop("token").id
         self._turn, self._copied, self.news = self._turn + 1, 0, Contents([], [], [])
         self._pieces.clear()
-        return self._receipts[index]
+        return self._tokens[index]
 
     def finish(self) -> None:
-        _await_receipt(self._pass_on(is_last=True), self._deadline, "taken all the weights")
+        _await_token(self._pass_on(is_last=True), self._deadline, "taken all the weights")
 
     def close(self) -> None:
         """The sources may change once no copy of them is still queued."""

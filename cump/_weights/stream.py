@@ -1,7 +1,7 @@
 """WeightStream: new versions of a model's weights, through two buckets of memory.
 
 A version has a broadcast of its own, which is announced on the stream's. Each announcement and bucket carries
-a *receipt*: a flag that exists until every receiver has dropped it, or has died. That is all that the sender
+a *token*: a flag that exists until every receiver has dropped it, or has died. That is all that the sender
 waits for, so nothing that a receiver does or suffers can wedge it. In turn the sender keeps a flag whose end
 tells the receivers that no more will come.
 """
@@ -9,8 +9,10 @@ tells the receivers that no more will come.
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cump._process import settings
@@ -57,32 +59,16 @@ class WeightStream:
         return WeightReceiver(self._announcements.subscribe())
 
 
-class _Tensors:
-    """One version's pairs. Its receiver can end it, since a traceback may keep it half read."""
+class _Tensors(itertools.chain):  # type: ignore[type-arg]
+    """One version's pairs. Its `next` runs no Python code, whose frame a traceback could keep half read."""
 
-    def __init__(self, pairs: Generator[tuple[str, Any], None, None]) -> None:
-        self._pairs, self._is_cut_short, self._has_ended = pairs, False, False
+    close: Callable[[], None]
 
-    def __iter__(self) -> _Tensors:
-        return self
 
-    def __next__(self) -> tuple[str, Any]:
-        if self._is_cut_short and not self._has_ended:  # A part must never pass for the whole.
-            raise ValueError("the rest of this version was given up; call tensors() for the next one")
-        try:
-            return next(self._pairs)
-        except StopIteration:
-            self._has_ended = True
-            raise
-        except BaseException:
-            self._is_cut_short = True
-            self._pairs.close()
-            raise
-
-    def close(self) -> None:
-        """Give up the rest of this version."""
-        self._is_cut_short = True
-        self._pairs.close()
+def _check_whole(ended: list[bool]) -> None:
+    """Follows the pairs, so that a part never passes for the whole."""
+    if not ended:
+        raise ValueError("the rest of this version was given up; call tensors() for the next one")
 
 
 class WeightReceiver:
@@ -106,19 +92,22 @@ class WeightReceiver:
         self._give_up_unfinished()
         receiving.load(self._announcements, target, timeout)
 
-    def tensors(self, timeout: float | None = None) -> _Tensors:
+    def tensors(self, timeout: float | None = None) -> Iterator[tuple[str, Any]]:
         """The next version as (name, tensor) pairs. Each tensor is the caller's own."""
         from cump._weights import receiving
 
         self._give_up_unfinished()
-        pairs = _Tensors(receiving.tensors(self._announcements, timeout))
+        ended: list[bool] = []
+        generator = receiving.tensors(self._announcements, timeout, ended)
+        pairs = _Tensors(generator, iter(functools.partial(_check_whole, ended), None))
+        pairs.close = generator.close
         self._unfinished.add(pairs)
         return pairs
 
     def close(self) -> None:
         """Leave the stream."""
         self._announcements.close()
-        with contextlib.suppress(ValueError):  # Another thread is waiting in one, and the close wakes it.
+        with contextlib.suppress(ValueError):  # Another thread is in one, and will end it.
             self._give_up_unfinished()
 
     def __enter__(self) -> WeightReceiver:

@@ -1,4 +1,4 @@
-/* The victim loads a resident model, attaches to one, or takes a weight stream's receipt. */
+/* The victim loads a resident model, attaches to one, or takes a weight stream's token. */
 #include "scenarios.h"
 
 #include <unistd.h>
@@ -6,8 +6,8 @@
 #define MODEL_SERIAL 77
 #define MODEL_BYTES (16 * KIB)
 
-static struct cump_lease *receipts;
-static cump_id receipt_id;
+static struct cump_lease *tokens;
+static cump_id token_id;
 
 static int open_slot(struct cump_lease **slot)
 {
@@ -113,35 +113,35 @@ static void load_in_a_child(void)
 }
 
 /* The test keeps the flag until the victim has been forked, which must not inherit it. */
-static struct cump_lease *kept_receipt;
+static struct cump_lease *kept_token;
 
-static void send_receipt(void)
+static void send_token(void)
 {
-    receipts = new_queue(0, 0);
-    MUST(cump_handle_new_private_flag(&kept_receipt, PATIENTLY));
-    receipt_id = kept_receipt->object;
-    MUST(put(receipts, (struct letter){.attachments = &kept_receipt, .attachment_count = 1}, PATIENTLY));
+    tokens = new_queue(0, 0);
+    MUST(cump_handle_new_private_flag(&kept_token, PATIENTLY));
+    token_id = kept_token->object;
+    MUST(put(tokens, (struct letter){.attachments = &kept_token, .attachment_count = 1}, PATIENTLY));
 }
 
-static int act_receipt(void)
+static int act_token(void)
 {
     uint64_t serial = 0;
-    CHECK(kept_receipt->is_void);
-    TRY(get(receipts, &serial, AT_ONCE));
+    CHECK(kept_token->is_void);
+    TRY(get(tokens, &serial, AT_ONCE));
     return cump_release_flush(PATIENTLY);
 }
 
-static void check_receipt_ends(void)
+static void check_token_ends(void)
 {
-    CHECK(cump_handle_await_end(receipt_id, AT_ONCE) == CUMP_TIMED_OUT);
-    RELEASE(kept_receipt, receipts);
-    MUST(cump_handle_await_end(receipt_id, PATIENTLY));
+    CHECK(cump_handle_await_end(token_id, AT_ONCE) == CUMP_TIMED_OUT);
+    RELEASE(kept_token, tokens);
+    MUST(cump_handle_await_end(token_id, PATIENTLY));
 }
 
 const struct scenario scenarios_of_weights[] = {
     {"claim", act_claim, .check = check_claim},
     {"seal", act_seal, .check = check_model, .needs_keeper = true},
     {"attach", act_attach, load_in_a_child, check_model, .needs_keeper = true},
-    {"receipt", act_receipt, send_receipt, check_receipt_ends},
+    {"token", act_token, send_receipt, check_token_ends},
     {0},
 };

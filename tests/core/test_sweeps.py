@@ -8,7 +8,7 @@ POOLS = ["call", "cancel", "work", "retry", "own"]
 WITHOUT_KEEPER = [
     *("put", "put-late", "abandon", "evict", "get", "put-back", "forward", "share", "drop-queue"),
     *("publish", "publish-late", "publish-evict", "subscribe", "command", "lend"),
-    *("stir", "watch", "line", "claim", "receipt", *POOLS),
+    *("stir", "watch", "line", "claim", "token", *POOLS),
 ]
 SCENARIOS = [*WITHOUT_KEEPER, "grow", "map", "share-foreign", "tickets", "fork", "seal", "attach"]
 

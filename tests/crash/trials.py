@@ -289,7 +289,10 @@ class Trials:
             with stream.subscribe() as newcomer:
                 receiver.close()
                 sent = self.helper.submit(stream.send, weights_of(-1), PATIENCE)
-                newcomer.load(own, PATIENCE)
+                try:
+                    newcomer.load(own, PATIENCE)
+                except cump.ProducerDied:  # Each receiver is told once, unless a successor has begun.
+                    newcomer.load(own, PATIENCE)
                 sent.result()
         assert version_of(own) == -1
 
