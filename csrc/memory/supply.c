@@ -223,8 +223,11 @@ int cump_supply_sealed(struct cump_memory *memory, uint64_t bytes, struct cump_l
         status = cump_graph_finish(cump_memory_enrol(memory));
     if (status == CUMP_OK)
         status = cump_mapping_create(memory, bytes, CUMP_CLASS_SEALED, &segment, wait);
-    if (status == CUMP_NO_MEMORY && (status = cump_supply_make_room(wait)) == CUMP_OK)
-        status = cump_mapping_create(memory, bytes, CUMP_CLASS_SEALED, &segment, wait);
+    if (status == CUMP_NO_MEMORY) {
+        status = cump_supply_make_room(wait);
+        if (status == CUMP_OK)
+            status = cump_mapping_create(memory, bytes, CUMP_CLASS_SEALED, &segment, wait);
+    }
     if (status == CUMP_OK)
         status = hold_whole(segment, bytes, lease, wait);
     return status < 0 ? status : cump_lease_activate(lease, wait);

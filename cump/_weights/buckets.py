@@ -34,6 +34,11 @@ class Contents(NamedTuple):
     shapes: list[tuple[int, ...]]
     dtypes: list[str]
 
+    def extend(self, more: Contents) -> None:
+        self.names.extend(more.names)
+        self.shapes.extend(more.shapes)
+        self.dtypes.extend(more.dtypes)
+
 
 class Deadline:
     def __init__(self, timeout: float | None) -> None:

@@ -217,8 +217,7 @@ def _assemble(version: _Version) -> Iterator[tuple[Any, torch.Tensor]]:
     while turn := version.next():
         pieces, news = turn
         table = array.array("q", pieces)
-        for column, more in zip(contents, news, strict=True):
-            column.extend(more)
+        contents.extend(news)
         for at in range(0, len(table), PIECE_WORDS):
             number, size, start, nbytes, _ = piece = table[at : at + PIECE_WORDS]
             while len(made) < number:  # It is empty, so it has no piece.

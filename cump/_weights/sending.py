@@ -188,10 +188,7 @@ def send(
 def _send_one(version: _Version, name: Any, tensor: torch.Tensor) -> None:
     """Its copy is queued before the iterable runs again, and may free or change it."""
     buckets.stream_of(tensor.get_device())
-    for column, value in zip(
-        version.news, (name, tuple(tensor.shape), buckets.dtype_name(tensor.dtype)), strict=True
-    ):
-        column.append(value)
+    version.news.extend(Contents([name], [tuple(tensor.shape)], [buckets.dtype_name(tensor.dtype)]))
     version.tensors.append(tensor)
     version.add(len(version.tensors) - 1, [tensor.nbytes])
     version.copy()

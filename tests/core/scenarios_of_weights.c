@@ -142,6 +142,6 @@ const struct scenario scenarios_of_weights[] = {
     {"claim", act_claim, .check = check_claim},
     {"seal", act_seal, .check = check_model, .needs_keeper = true},
     {"attach", act_attach, load_in_a_child, check_model, .needs_keeper = true},
-    {"token", act_token, send_receipt, check_token_ends},
+    {"token", act_token, send_token, check_token_ends},
     {0},
 };
