@@ -74,15 +74,18 @@ async def _run(replica: Replica, job: Job) -> None:
             watcher.cancel()
 
 
-async def _take(replica: Replica) -> list[_core.Task]:
+async def _take(replica: Replica, gatherer: concurrent.futures.Executor) -> list[_core.Task]:
     handle = replica.worker.handle
     while (task := handle.take(0, 0)) is None:
         await aio.until(handle)
-    return await asyncio.to_thread(replica.gather, task) if replica.method_of(task).batching else [task]
+    if not replica.method_of(task).batching:
+        return [task]
+    return await asyncio.wrap_future(gatherer.submit(replica.gather, task))
 
 
-async def _serve(construct: Callable[[], Replica]) -> None:
-    replica = construct()
+async def _serve(replica: Replica) -> None:
+    # The loop's own executor may be full of the methods' work.
+    gatherer = concurrent.futures.ThreadPoolExecutor(1, "cump-batches")
     running: set[asyncio.Task[None]] = set()
     room = asyncio.Semaphore(replica.rules.concurrency)
     serving = asyncio.current_task()
@@ -99,7 +102,7 @@ async def _serve(construct: Callable[[], Replica]) -> None:
     try:
         with contextlib.suppress(ShutDown):
             while await room.acquire():
-                if job := replica.prepare(await _take(replica)):
+                if job := replica.prepare(await _take(replica, gatherer)):
                     running.add(run := asyncio.ensure_future(_run(replica, job)))
                     run.add_done_callback(retire)
                     del job, run
@@ -118,5 +121,10 @@ async def _serve(construct: Callable[[], Replica]) -> None:
 
 
 def serve(construct: Callable[[], Replica]) -> None:
-    with until_dismissed():
-        asyncio.run(_serve(construct))
+    async def main() -> None:
+        replica = construct()
+        serving.enter_context(until_dismissed())  # Not sooner: a constructor's ShutDown is its failure.
+        await _serve(replica)
+
+    with contextlib.ExitStack() as serving:
+        asyncio.run(main())

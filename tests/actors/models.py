@@ -122,6 +122,9 @@ class Async(Plain):
         finally:
             self.gate.note("closed", "linger")
 
+    async def fill_the_executor(self):
+        await asyncio.gather(*(asyncio.to_thread(self.gate.enter) for _ in range(40)))
+
     async def ticks(self, end=None, stalls_at=None):
         try:
             for number in itertools.islice(itertools.count(), end):

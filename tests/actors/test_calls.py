@@ -102,6 +102,25 @@ def test_async_methods_share_a_loop_and_cancelling_a_wait_cancels_the_call(gate)
         asyncio.run(main(actor))
 
 
+def test_a_batch_does_not_wait_for_the_loops_executor(gate):
+    with cump.Actor(Async, (gate,), concurrency=2) as actor:
+        actor.remote.fill_the_executor()
+        gate.await_arrival()
+        assert results(list(map(actor.remote.in_threes, "abc"))) == [(x, 3) for x in "abc"]
+        gate.open()
+
+
+def test_a_constructor_that_reads_a_finished_queue_fails_with_that_error(cls):
+    class Reader(cls):
+        def __init__(self, source):
+            source.get()
+
+    source = cump.Queue()
+    source.shutdown()
+    with cump.Actor(Reader, (source,)) as actor, pytest.raises(cump.ShutDown):
+        actor.ready()
+
+
 def test_one_batch_serves_several_processes(children):
     others = [children.start(clients.ask_in_fours, value) for value in (10, 20)]
     with cump.Actor(Plain, name="shared") as actor:
