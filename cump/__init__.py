@@ -34,7 +34,7 @@ from cump._transport.waiting import wait
 from cump._weights.resident import evict, resident
 from cump._weights.stream import WeightStream
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Actor",

@@ -229,7 +229,8 @@ class Checkpoints:
         if not self.saved_at:
             self.save()
         if not self.options.quick:
-            time.sleep(max(0, self.saved_at + IDLE_SECONDS - time.monotonic()))
+            # At least a moment, in which the last row's gigabytes are unmapped.
+            time.sleep(max(2, self.saved_at + IDLE_SECONDS - time.monotonic()))
         return self.save()
 
     def copy_to_kept_memory(self):

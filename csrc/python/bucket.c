@@ -1,4 +1,5 @@
-/* Copies between a weight stream's bucket and pieces of many tensors, in as few launches as it can. */
+/* What a weight stream does for each of many tensors: describing them, and copying pieces of them to or from
+ * a bucket in as few launches as it can. */
 #include "table.h"
 #include "tensor.h"
 
@@ -63,7 +64,9 @@ static int run(const struct job *job, void *stream)
     int status = CUMP_OK;
     if (is_on_host)
         cump_host_copy(near, count, true);
-    else if (count > 0)
+    else if (count > 1)
+        status = cump_gather_prepare(job->gpu);
+    if (status == CUMP_OK && !is_on_host && count > 0)
         status = cump_transfer_on_stream(job->gpu, stream, near, count);
     if (status == CUMP_OK && job->far.used > 0)
         status =
@@ -124,4 +127,92 @@ static PyObject *copy_pieces(PyObject *module, PyObject *args)
     return left;
 }
 
-PyMethodDef cump_bucket_functions[] = {{"copy_pieces", copy_pieces, METH_VARARGS, NULL}, {0}};
+enum { SHAPES, DTYPES, SIZES, POINTERS, COLUMNS };
+
+struct survey {
+    struct cump_state *state;
+    PyObject *columns[COLUMNS], *devices;
+    PyObject *known;    /* dict: one object for each shape, and a name for each dtype */
+    PyObject *name_for; /* a dtype */
+    bool is_contiguous;
+};
+
+static PyObject *find_shape(const struct survey *survey, const struct cump_tensor *tensor)
+{
+    PyObject *shape = PyTuple_New(tensor->dimensions);
+    for (int i = 0; shape && i < tensor->dimensions; i++) {
+        PyObject *size = PyLong_FromLongLong(tensor->geometry[i]);
+        PyTuple_SET_ITEM(shape, i, size);
+        if (!size)
+            Py_CLEAR(shape);
+    }
+    if (shape)
+        Py_SETREF(shape, Py_XNewRef(PyDict_SetDefault(survey->known, shape, shape)));
+    return shape;
+}
+
+static PyObject *find_dtype(const struct survey *survey, PyObject *object)
+{
+    PyObject *dtype = PyObject_GetAttr(object, survey->state->dtype);
+    PyObject *name = dtype ? Py_XNewRef(PyDict_GetItemWithError(survey->known, dtype)) : NULL;
+    if (!name && !PyErr_Occurred()) {
+        name = PyObject_CallOneArg(survey->name_for, dtype);
+        if (name && PyDict_SetItem(survey->known, dtype, name) < 0)
+            Py_CLEAR(name);
+    }
+    Py_XDECREF(dtype);
+    return name;
+}
+
+/* False, perhaps with an exception, for a tensor that is left to Python. */
+static bool add_row(struct survey *survey, Py_ssize_t row, PyObject *object)
+{
+    struct cump_tensor tensor;
+    if (!cump_is_tensor(survey->state, object) || !cump_tensor_describe(survey->state, object, &tensor) ||
+        tensor.is_expanded)
+        return false;
+    survey->is_contiguous &= is_row_major(&tensor);
+    PyObject *device = PyLong_FromLong(tensor.ordinal);
+    bool is_whole = device && PySet_Add(survey->devices, device) == 0;
+    Py_XDECREF(device);
+    PyObject *cells[COLUMNS] = {NULL};
+    cells[SHAPES] = is_whole ? find_shape(survey, &tensor) : NULL;
+    cells[DTYPES] = cells[SHAPES] ? find_dtype(survey, object) : NULL;
+    cells[SIZES] = cells[DTYPES] ? PyLong_FromUnsignedLongLong(tensor.bytes) : NULL;
+    cells[POINTERS] = cells[SIZES] ? PyLong_FromVoidPtr(tensor.start) : NULL;
+    for (int column = 0; column < COLUMNS; column++)
+        PyList_SET_ITEM(survey->columns[column], row, cells[column]);
+    return cells[POINTERS] != NULL;
+}
+
+/* survey(tensors, name_for) -> (shapes, dtypes' names, sizes, pointers, the set of devices, whether all are
+ * contiguous), or None unless all are dense and plain. `tensors` is the caller's own list. */
+static PyObject *survey_tensors(PyObject *module, PyObject *args)
+{
+    struct survey survey = {.state = PyModule_GetState(module), .is_contiguous = true};
+    PyObject *tensors = NULL;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &tensors, &survey.name_for))
+        return NULL;
+    survey.known = PyDict_New();
+    survey.devices = survey.known ? PySet_New(NULL) : NULL;
+    for (int column = 0; column < COLUMNS && !PyErr_Occurred(); column++)
+        survey.columns[column] = PyList_New(PyList_GET_SIZE(tensors));
+    bool is_whole = survey.columns[COLUMNS - 1] != NULL;
+    for (Py_ssize_t row = 0; is_whole && row < PyList_GET_SIZE(tensors); row++)
+        is_whole = add_row(&survey, row, PyList_GET_ITEM(tensors, row));
+    PyObject *result = NULL;
+    if (is_whole)
+        result =
+            Py_BuildValue("(OOOOON)", survey.columns[SHAPES], survey.columns[DTYPES], survey.columns[SIZES],
+                          survey.columns[POINTERS], survey.devices, PyBool_FromLong(survey.is_contiguous));
+    else if (!PyErr_Occurred())
+        result = Py_NewRef(Py_None);
+    for (int column = 0; column < COLUMNS; column++)
+        Py_XDECREF(survey.columns[column]);
+    Py_XDECREF(survey.devices);
+    Py_XDECREF(survey.known);
+    return result;
+}
+
+PyMethodDef cump_bucket_functions[] = {
+    {"survey", survey_tensors, METH_VARARGS, NULL}, {"copy_pieces", copy_pieces, METH_VARARGS, NULL}, {0}};

@@ -168,7 +168,7 @@ static PyObject *subscript(PyObject *self, PyObject *key)
 static int assign(PyObject *self, PyObject *key, PyObject *message)
 {
     struct cump_outgoing address = {.queue = lease_of(self)};
-    struct cump_py_packing packing;
+    struct cump_py_packing packing = {0};
     struct cump_call call;
     PyObject *timeout = NULL;
     if (!message) {

@@ -182,6 +182,7 @@ PyObject *cump_py_write_piece(PyObject *module, PyObject *const *args, Py_ssize_
 /* How a message is to be packed. Each may be None. */
 struct cump_py_packing {
     PyObject *share, *device, *pickler;
+    PyObject *check; /* optional: called once the copies are queued. If it raises, nothing is sent */
 };
 
 /* Packs an object and sends it to `address`. Returns 0, or -1 with an exception. */

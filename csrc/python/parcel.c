@@ -19,7 +19,7 @@ PyObject *cump_py_pack(PyObject *self, PyObject *args)
 {
     struct cump_state *state = cump_state_of(self);
     struct cump_call call = CUMP_CALL_FOREVER;
-    struct cump_py_packing packing;
+    struct cump_py_packing packing = {0};
     PyObject *object = NULL;
     if (!PyArg_UnpackTuple(args, "pack", 4, 4, &object, &packing.share, &packing.device, &packing.pickler))
         return NULL;

@@ -226,6 +226,18 @@ int cump_packer_pack(struct cump_packer *packer, PyObject *object, struct cump_p
     return CUMP_OK;
 }
 
+static int send_checked(struct cump_packer *packer, struct cump_outgoing *outgoing, PyObject *check)
+{
+    int status = cump_packer_send(packer, outgoing, CUMP_FILL);
+    PyObject *result = status == CUMP_OK ? PyObject_CallNoArgs(check) : NULL;
+    Py_XDECREF(result);
+    if (result)
+        return cump_packer_send(packer, outgoing, CUMP_PUBLISH);
+    if (outgoing->flight)
+        cump_send_abandon(outgoing);
+    return status < 0 ? status : CUMP_INTERRUPTED;
+}
+
 int cump_py_send(struct cump_state *state, PyObject *object, struct cump_py_packing packing,
                  const struct cump_outgoing *address, struct cump_call *call)
 {
@@ -237,7 +249,8 @@ int cump_py_send(struct cump_state *state, PyObject *object, struct cump_py_pack
             return -1;
         status = cump_packer_pack(packer, object, packing, &outgoing);
         if (status == CUMP_OK)
-            status = cump_packer_send(packer, &outgoing, CUMP_FILL | CUMP_PUBLISH);
+            status = packing.check ? send_checked(packer, &outgoing, packing.check)
+                                   : cump_packer_send(packer, &outgoing, CUMP_FILL | CUMP_PUBLISH);
         if (status < 0 && !cump_asks_for_repacking(status))
             cump_raise(state, status, state->Full);
         packer->call = NULL;

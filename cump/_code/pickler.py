@@ -9,13 +9,12 @@ from __future__ import annotations
 import functools
 import io
 import operator
-import os
 import pickle
 import sys
 import weakref
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
@@ -182,29 +181,6 @@ class ToParent(_CodePickler):
         return super()._reduce_class(cls)
 
 
-class _KeptDescriptor:
-    """Stands in for multiprocessing's DupFd, which can be taken once, and only while its sender lives."""
-
-    def __init__(self, handle: _core.Handle) -> None:
-        self._handle = handle
-
-    def detach(self) -> int:
-        return self._handle.fetch_descriptor()
-
-
-class _TaskPickling(MessagePickling):
-    """A call may be opened again for a retry, and a reply long after its worker has gone."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is not getattr(sys.modules.get("multiprocessing.resource_sharer"), "DupFd", None):
-            return super().reducer_override(obj)
-        descriptor = obj.detach()
-        try:
-            return _KeptDescriptor, (_core.keep_descriptor(descriptor),)
-        finally:
-            os.close(descriptor)
-
-
 class Deferred:
     """Among a worker's arguments it stands for a value that is still to come."""
 
@@ -214,7 +190,7 @@ class Deferred:
         raise NotImplementedError
 
 
-class TaskPickler(_TaskPickling, ToWorker):
+class TaskPickler(MessagePickling, ToWorker):
     """For messages from a parent to its workers."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -222,18 +198,18 @@ class TaskPickler(_TaskPickling, ToWorker):
 
 
 @functools.cache
-def _judge(kind: type[TaskPickler]) -> TaskPickler:
+def _judge(kind: Any) -> Any:
     return kind(io.BytesIO())
 
 
 def name_for(function: Any, kind: type[TaskPickler]) -> tuple[str, str] | None:
-    """The module and name by which that pickler would send a top-level function. With those in its place, most
-    calls need no pickler at all.
+    """The module and name by which that pickler would send a top-level function. With those in its place,
+    most calls need no pickler at all.
     """
     if (
         type(function) is not FunctionType
         or "." in function.__qualname__
-        or not _judge(kind)._goes_by_name(function)
+        or not _judge(cast(Any, kind))._goes_by_name(function)
     ):
         return None
     return function.__module__, function.__qualname__
@@ -252,7 +228,7 @@ class HostArgumentsPickler(TaskPickler):
             self.share = True
 
 
-class ReplyPickler(_TaskPickling, ToParent):
+class ReplyPickler(MessagePickling, ToParent):
     """For messages from a worker to its parent."""
 
 

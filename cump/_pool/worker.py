@@ -40,6 +40,7 @@ class Worker:
     def __init__(self, handle: _core.Worker, is_on_host: bool, pickler: type[ReplyPickler]) -> None:
         self.handle, self.pickler = handle, pickler
         self.device = _core.HOST if is_on_host else None
+        self._poison: str | None = None
 
     def become_ready(self) -> None:
         Inputs.device = self.device
@@ -50,23 +51,38 @@ class Worker:
         self, tasks: list[_core.Task], values: list[Any], error: BaseException | None, note: str = ""
     ) -> None:
         """Finish tasks that ran together, each with its value or all with the error."""
-        # A faulty kernel shows only once it has run, and must be blamed on this task and not on the next.
-        poison = gpu.poison(wait=True) if self.device is None and (error or gpu.may_have_kernels()) else None
-        if poison and error is None:
-            error = DeviceError(
-                f"the task ruined its worker's CUDA context ({poison}); the worker is replaced"
-            )
         flush_output()
+        check = (self._check_gpu,) if self.device is None and gpu.may_have_kernels() else ()
         for position, task in enumerate(tasks):
             try:
                 if error is None:
-                    with_room(task.send, values[position], _core.RETURNED, self.pickler)
+                    with_room(task.send, values[position], _core.RETURNED, self.pickler, *check)
                 else:
-                    with_room(task.send, remote.pack(error).noting(note), _core.RAISED, self.pickler)
+                    self._fail(task, error, note)
             except Exception as raised:
-                with_room(task.send, remote.pack(raised), _core.RAISED, self.pickler)
-        if poison:
+                self._fail(task, raised if error is not None or not self._find_poison() else self._ruin(), "")
+            check = check if self._poison else ()
+        if self._poison:
             os._exit(1)  # The frameworks' own clean-up would abort.
+
+    def _fail(self, task: _core.Task, error: BaseException, note: str) -> None:
+        self._find_poison()
+        with_room(task.send, remote.pack(error).noting(note), _core.RAISED, self.pickler)
+
+    def _find_poison(self) -> str | None:
+        """A faulty kernel shows only once it has run, and must be blamed on this task and not on the next."""
+        self._poison = self._poison or (gpu.poison(wait=True) if self.device is None else None)
+        return self._poison
+
+    def _ruin(self) -> DeviceError:
+        return DeviceError(
+            f"the task ruined its worker's CUDA context ({self._poison}); the worker is replaced"
+        )
+
+    def _check_gpu(self) -> None:
+        """It runs once the result's copy is queued, so that one wait serves both."""
+        if self._find_poison():
+            raise self._ruin()
 
 
 def _find(module: str, name: str) -> Any:

@@ -9,7 +9,9 @@ from __future__ import annotations
 import copyreg
 import functools
 import io
+import os
 import pickle
+import sys
 from collections import defaultdict
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, ClassVar
@@ -34,6 +36,27 @@ class Departing:
 
     def _reduce_for(self, packer: _core.Packer) -> tuple[Any, ...]:
         raise NotImplementedError
+
+
+class _KeptDescriptor:
+    """Stands in for multiprocessing's DupFd, which can be taken once, and only while its sender lives.
+
+    A message may be opened again, for a retry or after it was put back, and long after its sender has gone.
+    """
+
+    def __init__(self, handle: _core.Handle) -> None:
+        self._handle = handle
+
+    def detach(self) -> int:
+        return self._handle.fetch_descriptor()
+
+
+def _reduce_descriptor(duplicate: Any) -> tuple[Any, ...]:
+    descriptor = duplicate.detach()
+    try:
+        return _KeptDescriptor, (_core.keep_descriptor(descriptor),)
+    finally:
+        os.close(descriptor)
 
 
 class MessagePickling(pickle.Pickler):
@@ -65,6 +88,8 @@ class MessagePickling(pickle.Pickler):
                 return obj._reduce_for(self.packer)
             if reducer := cpython.reducers.get(kind):
                 return reducer(obj)
+            if kind is getattr(sys.modules.get("multiprocessing.resource_sharer"), "DupFd", None):
+                return _reduce_descriptor(obj)
             if (note := frameworks.container_rule(kind)) and (reduced := note(obj, self.packer)):
                 return reduced
         return self._next_reducer(obj) if self._next_reducer else NotImplemented

@@ -46,17 +46,23 @@ def prepare(target: Any) -> Any:
         if isinstance(target, Iterator):
             raise TypeError("into= can't take an iterator; give a list of its tensors, or the module itself")
         return target
-    state, parameter = unfold(target), sys.modules["torch.nn"].Parameter
-    others = {name: item for name, item in state.items() if not isinstance(item, parameter)}
-    buffers = set(map(id, target.buffers())) if others else set()
-    if others := {name: item for name, item in others.items() if id(item) not in buffers}:
-        own = set(map(_address, (*target.parameters(), *target.buffers())))
-        if made := [repr(name) for name, item in others.items() if _address(item) not in own]:
-            raise ValueError(
-                f"into= can't load a {type(target).__name__}, which makes {list_some(made)} anew for each "
-                "state dict; the message stays. Use load_state_dict(queue.get())"
-            )
+    state = unfold(target)
+    if made := made_anew(target, state):
+        raise ValueError(
+            f"into= can't load a {type(target).__name__}, which makes {list_some(made)} anew for each "
+            "state dict; the message stays. Use load_state_dict(queue.get())"
+        )
     return state
+
+
+def made_anew(module: Any, state: Mapping[str, Any]) -> list[str]:
+    """The names in a module's state whose values are not its own memory, so that writing changes nothing."""
+    parameter = sys.modules["torch.nn"].Parameter
+    others = {name: item for name, item in state.items() if not isinstance(item, parameter)}
+    buffers = set(map(id, module.buffers())) if others else set()
+    others = {name: item for name, item in others.items() if id(item) not in buffers}
+    own = set(map(_address, (*module.parameters(), *module.buffers()))) if others else set()
+    return [repr(name) for name, item in others.items() if _address(item) not in own]
 
 
 def _is_record(value: object) -> bool:

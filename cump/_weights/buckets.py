@@ -59,7 +59,9 @@ dtype_named = functools.cache(functools.partial(getattr, torch))
 def named_tensors(value: Any) -> Mapping[Any, Any] | None:
     """A module's or a dict's, or None. A module's extra state is no weight."""
     if isinstance(value, torch.nn.Module):
-        return {name: item for name, item in targets.unfold(value).items() if isinstance(item, torch.Tensor)}
+        return {
+            name: item for name, item in targets.unfold(value).items() if not name.endswith("_extra_state")
+        }
     return value if isinstance(value, Mapping) else None
 
 
@@ -82,14 +84,29 @@ def plain(name: Any, tensor: Any) -> torch.Tensor:
         return tensor.detach()
 
 
-def survey(named: Mapping[Any, Any]) -> tuple[Contents, list[torch.Tensor]]:
-    """A model may have tens of thousands of tensors, so no Python code runs for each."""
+class Survey(NamedTuple):
+    contents: Contents
+    tensors: list[torch.Tensor]
+    sizes: list[int]
+    pointers: list[int]
+    devices: set[int]
+    is_contiguous: bool
+
+
+def survey(named: Mapping[Any, Any]) -> Survey:
+    """A model may have tens of thousands of tensors, so C describes them unless some are unusual."""
     names, tensors = list(named), list(named.values())
-    if not (set(map(type, tensors)) <= _PLAIN and set(map(_kind_of, tensors)) <= _PLAIN_KINDS):
+    if not (columns := _core.survey(tensors, dtype_name)):
         tensors = list(map(plain, names, tensors))
-    shapes = map(functools.cache(tuple), map(operator.attrgetter("shape"), tensors))
-    dtypes = map(dtype_name, map(operator.attrgetter("dtype"), tensors))
-    return Contents(names, list(shapes), list(dtypes)), tensors
+        columns = (
+            [tuple(tensor.shape) for tensor in tensors],
+            [dtype_name(tensor.dtype) for tensor in tensors],
+            [tensor.nbytes for tensor in tensors],
+            [tensor.data_ptr() for tensor in tensors],
+            {tensor.get_device() for tensor in tensors},
+            all(tensor.is_contiguous() for tensor in tensors),
+        )
+    return Survey(Contents(names, *columns[:2]), tensors, *columns[2:])
 
 
 def stream_of(device: int) -> int:

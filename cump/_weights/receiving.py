@@ -164,8 +164,8 @@ class _Loading:
             self.check_whole()
 
 
-def _refuse_resident(names: list[Any], tensors: list[torch.Tensor]) -> None:
-    spans = map(_core.locate, map(torch.Tensor.data_ptr, tensors), itertools.repeat(1))
+def _refuse_resident(names: list[Any], pointers: list[int]) -> None:
+    spans = map(_core.locate, pointers, itertools.repeat(1))
     for name, span in zip(names, spans, strict=True):
         if span and span.is_sealed:
             raise ValueError(
@@ -177,11 +177,15 @@ def load(announcements: Subscription, target: Any, timeout: float | None) -> Non
     deadline = Deadline(timeout)
     if (named := buckets.named_tensors(target)) is None:
         raise TypeError(f"load takes a module or a dict of tensors, not {type(target).__name__}")
-    own, tensors = buckets.survey(named)
-    is_dense = all(map(torch.Tensor.is_contiguous, tensors))
-    if gpus := set(map(torch.Tensor.get_device, tensors)) - {_core.HOST}:
+    if isinstance(target, torch.nn.Module) and (made := targets.made_anew(target, named)):
+        raise ValueError(
+            f"a {type(target).__name__} makes {targets.list_some(made)} anew for each state dict, so it "
+            "can't be loaded in place; use load_state_dict(dict(receiver.tensors()))"
+        )
+    own, tensors, _, pointers, devices, is_dense = buckets.survey(named)
+    if gpus := devices - {_core.HOST}:
         buckets.stream_of(min(gpus))
-        _refuse_resident(own.names, tensors)
+        _refuse_resident(own.names, pointers)
     while True:
         loading, version = _Loading(own, tensors, is_dense), _Version(deadline)
         try:

@@ -6,7 +6,6 @@ import array
 import collections
 import contextlib
 import itertools
-import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -132,9 +131,8 @@ def _pairs(source: Any) -> Iterator[tuple[Any, torch.Tensor]]:
         del pair
 
 
-def _aliases(names: list[Any], tensors: list[torch.Tensor]) -> list[list[Any]]:
+def _aliases(names: list[Any], tensors: list[torch.Tensor], pointers: list[int]) -> list[list[Any]]:
     """The groups of names that are one tensor."""
-    pointers = list(map(torch.Tensor.data_ptr, tensors))
     if len(set(pointers)) == len(tensors):
         return []
     counts, groups = collections.Counter(pointers), collections.defaultdict(list)
@@ -155,9 +153,8 @@ def send(
     """`recent` has the ids of the last version's buckets, and then those of this one's."""
     deadline, whole = Deadline(timeout), None
     if (named := buckets.named_tensors(source)) is not None:
-        contents, tensors = buckets.survey(named)
-        sizes = list(map(operator.attrgetter("nbytes"), tensors))
-        whole = tuple(contents), _aliases(contents.names, tensors)
+        contents, tensors, sizes, pointers, _, _ = buckets.survey(named)
+        whole = tuple(contents), _aliases(contents.names, tensors, pointers)
         bucket_bytes = min(bucket_bytes, (sum(sizes) // ALIGNMENT + len(sizes) + 1) * ALIGNMENT)
         first = tensors[sizes.index(max(sizes))].get_device() if tensors else _core.HOST
     else:

@@ -99,11 +99,6 @@ def test_keeping_one_message_of_a_batch_does_not_pin_the_others(usage):
     assert value_of(kept) == 2
 
 
-class FailsOnArrival:
-    def __reduce__(self):
-        return int, ("not a number",)
-
-
 def test_an_error_that_a_batch_has_put_off_keeps_the_queue_ready_until_it_is_raised():
     q = cump.Queue()
     descriptor = q.fileno()

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import multiprocessing
 import pickle
 import signal
 import types
@@ -13,7 +14,7 @@ import pytest
 import cump
 from tests.support.compare import assert_same
 from tests.support.gpu import stall_stream
-from tests.support.processes import PATIENCE
+from tests.support.processes import PATIENCE, in_fresh_interpreter
 from tests.support.tensors import MIB, finish_work, value_of
 
 torch = pytest.importorskip("torch")
@@ -246,3 +247,15 @@ def test_the_copy_follows_the_current_streams_work_and_its_block_waits_for_it():
     q.put(later)
     finish_work("cuda")
     assert [value_of(tensor) for tensor in (before, *target)] == [1, 2, 2, 2, 2]
+
+
+@in_fresh_interpreter
+def test_a_pipe_in_a_message_that_was_refused_still_works():
+    q, (ours, theirs) = cump.Queue(), multiprocessing.Pipe()
+    with ours, theirs:
+        q.put([torch.ones(2), theirs])
+        with pytest.raises(ValueError, match="shape"):
+            q.get(into=[torch.ones(3)])
+        with q.get()[1] as received:
+            received.send("hello")
+        assert ours.recv() == "hello"

@@ -279,3 +279,13 @@ def test_closing_a_receiver_ends_another_threads_wait():
     with in_thread(wait, lambda: list(receiver.tensors(PATIENCE))):
         time.sleep(0.05)  # It may or may not be waiting yet, and either must do.
         receiver.close()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_module_is_refused_since_its_state_is_not_its_own_memory():
+    model = torch.ao.nn.quantized.Linear(2, 2)
+    with (
+        cump.WeightStream().subscribe() as receiver,
+        pytest.raises(ValueError, match="anew for each state dict"),
+    ):
+        receiver.load(model, timeout=0)

@@ -91,7 +91,8 @@ struct cump_gpu {
     bool can_write_words;
     CUfunction gather;
     bool has_tried_gather;
-    CUcontext visited; /* atomic: the primary context, while cump has it only to copy from this GPU */
+    int64_t gather_after; /* atomic: when loading it may next be tried */
+    CUcontext visited;    /* atomic: the primary context, while cump has it only to copy from this GPU */
     uint32_t visitors;
     int64_t last_visit;
 

@@ -5,8 +5,10 @@
 #define THREADS 256U
 #define TABLE_ENTRIES 168U /* parameters may take 4 KiB */
 #define FEWEST_WORTH_A_KERNEL 3U
-#define MOST_WITHOUT_A_KERNEL 512U /* more would fill the driver's queue, and wait for the GPU too */
-#define IDLE_PATIENCE (100 * CUMP_US)
+#define PAUSE_FACTOR 50             /* times a vain wait, before the next */
+#define MOST_WITHOUT_A_KERNEL 512U  /* more would fill the driver's queue, and wait for the GPU too */
+#define COPY_TAKES (8 * CUMP_US)    /* to queue, without the kernel */
+#define TURN_TAKES (500 * CUMP_US)  /* for an idle context's event, while another process has the GPU */
 #define LARGEST_ALIGNED (16U << 20) /* above these, a copy of its own is no slower */
 #define LARGEST_UNALIGNED 65536U
 
@@ -90,7 +92,8 @@ static const char gather_ptx[] =
     "    bra NARROW;\n"
     "}\n";
 
-static bool is_idle(struct cump_gpu *gpu, CUstream stream)
+/* It waits about as long as doing without the kernel would take. */
+static bool falls_idle(struct cump_gpu *gpu, CUstream stream, size_t count)
 {
     CUevent event = cump_gpu_take_event(gpu);
     if (!event)
@@ -98,19 +101,16 @@ static bool is_idle(struct cump_gpu *gpu, CUstream stream)
     bool is_set = (cump_cu.record_context_event && cump_record_on_context(gpu, event)) ||
                   cump_record_on_stream(stream, event);
     CUresult result = CUDA_ERROR_NOT_READY;
-    for (int64_t give_up = cump_now() + IDLE_PATIENCE;
+    for (int64_t give_up = cump_now() + TURN_TAKES + (int64_t)count * COPY_TAKES;
          is_set && result == CUDA_ERROR_NOT_READY && cump_now() < give_up;)
         result = cump_cu.cuEventQuery(event);
     cump_gpu_return_event(gpu, event);
     return result == CUDA_SUCCESS;
 }
 
-/* NULL where the driver cannot compile PTX. Loading waits for the GPU's work, so it is put off while there is
- * any. */
-static CUfunction find_kernel(struct cump_gpu *gpu, CUstream stream, size_t count)
+/* NULL where the driver cannot compile PTX. */
+static CUfunction load_kernel(struct cump_gpu *gpu)
 {
-    if (!CUMP_LOAD(gpu->has_tried_gather) && count <= MOST_WITHOUT_A_KERNEL && !is_idle(gpu, stream))
-        return NULL;
     pthread_mutex_lock(&gpu->lock);
     if (!gpu->has_tried_gather) {
         CUmodule module = NULL;
@@ -129,6 +129,36 @@ static bool suits_kernel(const struct cump_extent *extent)
     return extent->bytes <= (is_aligned ? LARGEST_ALIGNED : LARGEST_UNALIGNED);
 }
 
+int cump_gather_prepare(struct cump_memory *memory)
+{
+    struct cump_scope scope;
+    int status = cump_scope_enter(&scope, cump_gpu_of(memory));
+    if (status == CUMP_OK) {
+        load_kernel(cump_gpu_of(memory));
+        cump_scope_leave(&scope);
+    }
+    return status;
+}
+
+/* Loading waits for all the GPU's work, so it is put off while there is much of that. */
+static CUfunction find_kernel(struct cump_gpu *gpu, CUstream stream, const struct cump_extent *extents,
+                              size_t count)
+{
+    if (CUMP_LOAD(gpu->has_tried_gather))
+        return load_kernel(gpu);
+    size_t suited = 0;
+    for (size_t i = 0; i < count; i++)
+        suited += suits_kernel(&extents[i]);
+    int64_t start = cump_now();
+    if (suited < FEWEST_WORTH_A_KERNEL ||
+        (suited <= MOST_WITHOUT_A_KERNEL && start < CUMP_LOAD(gpu->gather_after)))
+        return NULL;
+    if (suited > MOST_WITHOUT_A_KERNEL || falls_idle(gpu, stream, suited))
+        return load_kernel(gpu);
+    CUMP_STORE(gpu->gather_after, start + PAUSE_FACTOR * (TURN_TAKES + (int64_t)suited * COPY_TAKES));
+    return NULL;
+}
+
 static int launch(CUfunction kernel, CUstream stream, struct table *table)
 {
     void *parameters[] = {table};
@@ -143,7 +173,7 @@ int cump_gather(struct cump_gpu *gpu, const struct cump_scope *scope, CUstream s
 {
     /* The kernel is loaded in the primary context. */
     CUfunction kernel = count >= FEWEST_WORTH_A_KERNEL && !scope->is_in_other_context
-                            ? find_kernel(gpu, stream, count)
+                            ? find_kernel(gpu, stream, extents, count)
                             : NULL;
     struct table table;
     table.count = table.chunks = 0;

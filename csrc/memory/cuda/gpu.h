@@ -76,6 +76,9 @@ int cump_memory_supply(struct cump_memory *memory, uint64_t bytes, struct cump_l
 int cump_transfer_between(struct cump_lease *to, struct cump_lease *from, const struct cump_extent *extents,
                           size_t count);
 
+/* Loads the kernel for many copies now, for a caller that will wait for the GPU anyway. */
+int cump_gather_prepare(struct cump_memory *memory);
+
 /* Queues copies within one GPU on a caller's stream. */
 int cump_transfer_on_stream(struct cump_memory *memory, void *stream, const struct cump_extent *extents,
                             size_t count);
