@@ -60,7 +60,9 @@ def named_tensors(value: Any) -> Mapping[Any, Any] | None:
     """A module's or a dict's, or None. A module's extra state is no weight."""
     if isinstance(value, torch.nn.Module):
         return {
-            name: item for name, item in targets.unfold(value).items() if not name.endswith("_extra_state")
+            name: item
+            for name, item in targets.unfold(value).items()
+            if not name.endswith(torch_tensors.EXTRA_STATE)
         }
     return value if isinstance(value, Mapping) else None
 

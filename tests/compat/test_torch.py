@@ -173,3 +173,11 @@ def test_a_tensors_pickle_can_be_given_another_storage(dtype):
     rebuilt = rebuild(torch_memory.typed(other.untyped_storage(), its_dtype), *rest)
     assert (rebuilt.dtype, rebuilt.data_ptr(), rebuilt.tolist()) == (dtype, other.data_ptr(), [2] * 4)
     assert torch_memory.untyped(other) is None
+
+
+def test_a_modules_extra_state_has_a_known_name():
+    class Noted(torch.nn.Module):
+        def get_extra_state(self):
+            return "a note"
+
+    assert list(torch.nn.Sequential(Noted()).state_dict()) == [f"0.{torch_tensors.EXTRA_STATE}"]
