@@ -61,9 +61,10 @@ def test_a_quick_run_fills_every_cell_and_its_results_can_be_shown_again(device,
 
     pytest.importorskip("matplotlib")
     chart = tmp_path / "chart.svg"
-    shown = run_python("-m", "benchmarks", "queue", "--load", saved, "--chart", chart).stdout
+    shown = run_python("-m", "benchmarks", "--load", saved, "--chart", chart).stdout
     assert shown.splitlines()[-1] in printed
-    assert "4 KiB round trip" in chart.read_text()
+    for label in ("4 KiB round trip", "samples in memory", "resident", "torch", "floor"):
+        assert label in chart.read_text()
 
 
 def test_a_quick_run_of_the_actors_fills_every_cell(device, tmp_path):
@@ -74,6 +75,11 @@ def test_a_quick_run_of_the_actors_fills_every_cell(device, tmp_path):
     cells = json.loads(saved.read_text())["cells"]
     assert [cell["status"] for cell in cells] == ["ok"] * (6 if device == "cuda" else 8)
     assert not any(cell["extra"].get("the caller's CUDA contexts") for cell in cells)
+
+    pytest.importorskip("matplotlib")
+    chart = tmp_path / "chart.svg"
+    run_python("-m", "benchmarks", "--load", saved, "--chart", chart)
+    assert "three stages in a row" in chart.read_text()
 
 
 def test_a_wrong_value_a_hang_and_a_missing_peer_are_reported_and_the_run_goes_on(tmp_path):
