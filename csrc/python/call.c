@@ -155,3 +155,10 @@ PyObject *cump_py_attributes(PyObject *object)
         Py_SETREF(attributes, Py_NewRef(Py_None));
     return attributes;
 }
+
+int cump_py_append(PyObject **list, PyObject *item)
+{
+    if (!*list)
+        *list = PyList_New(0);
+    return *list ? PyList_Append(*list, item) : -1;
+}

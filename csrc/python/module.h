@@ -117,6 +117,9 @@ PyObject *cump_py_raise_again(PyObject *error);
 /* An object's dict of attributes, or None if that is empty. */
 PyObject *cump_py_attributes(PyObject *object);
 
+/* Appends to a list that is made on demand. */
+int cump_py_append(PyObject **list, PyObject *item);
+
 /* A converter for PyArg_ParseTuple. */
 int cump_py_to_address(PyObject *object, void *address);
 

@@ -45,7 +45,8 @@ static struct cump_part *add_part(struct cump_packer *packer, const struct sourc
     int status = CUMP_OK;
     if (home != &cump_host_memory && !CUMP_LOAD(home->arena))
         CUMP_RUN(packer->call, status, enrol(home, &packer->call->wait));
-    if (status < 0 ? fail(packer, status) : source->owner && PyList_Append(packer->keep, source->owner))
+    PyObject **keep = source->memory == &cump_host_memory ? &packer->keep : &packer->keep_late;
+    if (status < 0 ? fail(packer, status) : source->owner && cump_py_append(keep, source->owner))
         return NULL;
     struct cump_part *part = cump_vector_extend(&packer->parts, cump_part_size(source->dimensions));
     if (!part)
@@ -277,7 +278,7 @@ static int forbid_resizing(struct cump_packer *packer, PyArrayObject *array)
 {
     PyObject *base = PyArray_BASE(array);
     PyObject *reference = PyWeakref_NewRef(base && PyArray_Check(base) ? base : (PyObject *)array, NULL);
-    int status = reference ? PyList_Append(packer->keep, reference) : -1;
+    int status = reference ? cump_py_append(&packer->keep, reference) : -1;
     Py_XDECREF(reference);
     return status;
 }
@@ -502,7 +503,9 @@ int cump_packer_offer(struct cump_packer *packer, PyObject *object)
 /* The pickler asks before it looks in its memo, so an object must get the same answer every time. */
 int cump_packer_number(struct cump_packer *packer, PyObject *object, uint32_t *number)
 {
-    if (!packer->visited && !(packer->visited = PyList_New(0)))
+    if (!packer->visited)
+        packer->visited = PyList_New(0);
+    if (!packer->visited)
         return -1;
     uint64_t *known = cump_map_slot(&packer->known, (uintptr_t)object, OFFERED);
     if (known && !*known) {
@@ -547,18 +550,17 @@ static void free_tables(struct cump_packer *packer)
     packer->payload = packer->few_payloads;
 }
 
-int cump_packer_restart(struct cump_packer *packer)
+void cump_packer_restart(struct cump_packer *packer)
 {
-    if (packer->keep)
+    if (packer->payload)
         free_tables(packer);
     packer->payload = packer->few_payloads;
     packer->head = (struct cump_head){0};
     packer->bytes = packer->gpus = 0;
     packer->has_loan = packer->has_gpu_source = packer->has_torch_source = packer->runs_no_python = false;
     cump_packer_add_payload(packer, &cump_host_memory, CUMP_NO_TIER);
-    if (!packer->keep || PyList_GET_SIZE(packer->keep) > 0)
-        Py_XSETREF(packer->keep, PyList_New(0));
-    return packer->keep ? 0 : -1;
+    Py_CLEAR(packer->keep);
+    Py_CLEAR(packer->keep_late);
 }
 
 struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *call, PyObject *share)
@@ -569,8 +571,7 @@ struct cump_packer *cump_packer_new(struct cump_state *state, struct cump_call *
     packer->vectorcall = persistent_id;
     packer->call = call;
     packer->share = Py_NewRef(share);
-    if (cump_packer_restart(packer) < 0)
-        Py_CLEAR(packer);
+    cump_packer_restart(packer);
     return packer;
 }
 
@@ -580,6 +581,7 @@ static void dealloc(PyObject *self)
     PyTypeObject *type = Py_TYPE(self);
     Py_XDECREF(packer->share);
     Py_XDECREF(packer->keep);
+    Py_XDECREF(packer->keep_late);
     Py_XDECREF(packer->on_sent);
     Py_XDECREF(packer->on_host);
     Py_XDECREF(packer->visited);
@@ -591,10 +593,7 @@ static void dealloc(PyObject *self)
 
 static PyObject *when_sent(PyObject *self, PyObject *callback)
 {
-    struct cump_packer *packer = (struct cump_packer *)self;
-    if (!packer->on_sent)
-        packer->on_sent = PyList_New(0);
-    return packer->on_sent && PyList_Append(packer->on_sent, callback) == 0 ? Py_NewRef(Py_None) : NULL;
+    return cump_py_append(&((struct cump_packer *)self)->on_sent, callback) == 0 ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *keep_on_host(PyObject *self, PyObject *tensor)

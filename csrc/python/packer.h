@@ -27,7 +27,9 @@ struct cump_packer {
     bool is_staging;
     bool is_drop_in; /* it then leaves NumPy's arrays to the pickler */
 
-    PyObject *keep;    /* list: what owns the parts' memory */
+    /* Lists, made on demand, of what owns the parts: the host's until `put` returns, and a GPU's until it has
+     * read them. */
+    PyObject *keep, *keep_late;
     PyObject *on_host; /* dict, by address: the host tensors that stay there whatever device is asked for */
     PyObject *on_sent; /* list of callables, made on demand */
     PyObject *visited; /* list: the objects in `known`, whose addresses must not be reused */
@@ -35,7 +37,7 @@ struct cump_packer {
 
     struct cump_head head;
     struct cump_vector parts, copies, attachments;
-    struct cump_vector watched; /* the guards in `keep` that cannot keep their memory */
+    struct cump_vector watched; /* the guards in those lists that cannot keep their memory */
     struct cump_vector tree;
     struct cump_vector
         early;             /* bytes that were copied as they were packed; their copies have no source yet */
@@ -61,7 +63,7 @@ int cump_packer_is_candidate(struct cump_state *state, PyObject *object);
 int cump_packer_number(struct cump_packer *packer, PyObject *object, uint32_t *number);
 
 /* Forgets the parts so far. */
-int cump_packer_restart(struct cump_packer *packer);
+void cump_packer_restart(struct cump_packer *packer);
 
 /* A new block for the message, or NULL with an exception. */
 struct cump_payload *cump_packer_add_payload(struct cump_packer *packer, struct cump_memory *memory,

@@ -75,7 +75,8 @@ static int lay_out_head(struct cump_packer *packer)
     uint64_t head_size = cump_head_size(&packer->head);
     uint64_t early = 0;
     struct cump_copy *copies = (struct cump_copy *)packer->copies.data;
-    for (struct cump_copy *copy = copies; copy < copies + packer->copies.used / sizeof *copies; copy++) {
+    size_t count = packer->copies.used / sizeof *copies;
+    for (struct cump_copy *copy = copies; copy < copies + count; copy++) {
         copy->offset += copy->payload == 0 ? head_size : 0;
         if (!copy->source) {
             copy->source = &cump_host_memory;
@@ -109,8 +110,9 @@ static int encode(struct cump_packer *packer, PyObject *object, PyObject *pickle
     int is_done = cump_packer_is_candidate(state, object);
     if (is_done >= 0)
         is_done = is_done ? cump_packer_offer(packer, object) : cump_tree_write(packer, object);
-    if (is_done != 0 || cump_packer_restart(packer) < 0)
+    if (is_done != 0)
         return is_done > 0 ? 0 : -1;
+    cump_packer_restart(packer);
     PyObject *arguments[] = {object, (PyObject *)packer, pickler};
     packer->pieces = PyObject_Vectorcall(state->encode, arguments, 3, NULL);
     if (packer->pieces && !PyList_CheckExact(packer->pieces))
@@ -176,8 +178,8 @@ static int take_steps(struct cump_packer *packer, struct cump_outgoing *outgoing
 int cump_packer_send(struct cump_packer *packer, struct cump_outgoing *outgoing, int steps)
 {
     /* A source on a GPU is read later, so it is kept from its allocator until then. */
-    PyObject *keepalive = packer->has_gpu_source ? Py_NewRef(packer->keep) : NULL;
-    bool must_finish = cump_state_of(packer)->is_finishing && keepalive;
+    PyObject *keepalive = packer->has_gpu_source ? Py_XNewRef(packer->keep_late) : NULL;
+    bool must_finish = cump_state_of(packer)->is_finishing && packer->has_gpu_source;
     int status;
     CUMP_RUN(packer->call, status, take_steps(packer, outgoing, steps, &keepalive, must_finish));
     Py_XDECREF(keepalive);

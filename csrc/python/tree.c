@@ -132,7 +132,10 @@ static int write_ordered_dict(struct writer *writer, unsigned keep, PyObject *ob
     Py_ssize_t count = PyDict_GET_SIZE(object);
     int result = emit_count(writer, ORDERED_DICT | keep, count);
     PyObject *keys = result > 0 ? PyObject_GetIter(object) : NULL;
-    for (PyObject *key; keys && result > 0 && (key = PyIter_Next(keys)); count--) {
+    for (; keys && result > 0; count--) {
+        PyObject *key = PyIter_Next(keys);
+        if (!key)
+            break;
         PyObject *value = PyObject_GetItem(object, key);
         result = value ? write_object(writer, key, depth + 1) : -1;
         if (result > 0)
@@ -180,8 +183,7 @@ static int write_once(struct writer *writer, PyObject *object, int depth)
     int result = write_contents(writer, KEEP, object, depth);
     if (result <= 0)
         return result;
-    if ((!packer->visited && !(packer->visited = PyList_New(0))) ||
-        PyList_Append(packer->visited, object) < 0)
+    if (cump_py_append(&packer->visited, object) < 0)
         return -1;
     number = cump_map_slot(&packer->known, (uintptr_t)object, WRITTEN);
     if (number)
@@ -318,7 +320,7 @@ static PyObject *read_counted(struct reader *reader, enum operation operation, P
     case PART:
         return reader->source(reader->context, count, target);
     case AGAIN:
-        return Py_NewRef(PyList_GET_ITEM(reader->kept, count));
+        return PySequence_GetItem(reader->kept, count);
     default:
         return read_dict(reader, operation == ORDERED_DICT, count, target);
     }
@@ -351,8 +353,7 @@ static PyObject *read_object(struct reader *reader, PyObject *target)
     }
     if (object && target && operation == AGAIN && !is_plain_value(object))
         Py_CLEAR(object);
-    if (object && code & KEEP &&
-        ((!reader->kept && !(reader->kept = PyList_New(0))) || PyList_Append(reader->kept, object) < 0))
+    if (object && code & KEEP && cump_py_append(&reader->kept, object) < 0)
         Py_CLEAR(object);
     return object;
 }

@@ -1,11 +1,13 @@
 """A message appears when its copy has run, and not at all if the copy never does."""
 
 import queue
+import weakref
 
 import numpy as np
 import pytest
 
 import cump
+from cump import _core
 from tests.sim import arrays, control
 from tests.sim.machine import PATIENCE, Peer, simulated
 from tests.sim.messages import (
@@ -278,3 +280,19 @@ def test_host_and_device_arrays_share_a_message():
     assert_numbered(message["gpu"], 1)
     np.testing.assert_array_equal(message["host"], pattern(2))
     assert (message["empty"].shape, message["text"]) == ((0, 3), "label")
+
+
+@simulated
+def test_a_sender_keeps_only_its_gpu_sources_until_their_copy_has_run():
+    """A weight stream waits for the end of a flag that it sends with each bucket."""
+    q, on_gpu, on_host, flag = cump.Queue(), numbered(1), pattern(2), _core.new_flag(True)
+    arrays.current_stream().hold("copy")
+    q.put((on_gpu, on_host, flag))
+    on_host.resize(1, refcheck=False)
+    references = [weakref.ref(source) for source in (on_gpu, on_host, flag)]
+    del on_gpu, on_host, flag
+    assert [reference() is not None for reference in references] == [True, False, False]
+    control.open_gate("copy")
+    on_gpu, on_host, flag = take(q)
+    assert_numbered(on_gpu, 1)
+    assert np.array_equal(on_host, pattern(2)) and _core.exists(flag.id)
