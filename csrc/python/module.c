@@ -2,6 +2,7 @@
 #include "module.h"
 
 #include "channel/handle.h"
+#include "engine/engine.h"
 #include "pool/supervisor.h"
 #include "storage.h"
 #include "tensor.h"
@@ -34,7 +35,6 @@ static const struct {
     {"BECOME_READER", CUMP_DO_BECOME_READER},
     {"CLOSE", CUMP_DO_CLOSE},
     {"END", CUMP_DO_END},
-    {"STOP_FEEDING", CUMP_DO_STOP_FEEDING},
     {"REPLACE", CUMP_DO_REPLACE},
     {"BECOME_READY", CUMP_DO_BECOME_READY},
     {"CANCEL", CUMP_DO_CANCEL},
@@ -45,9 +45,6 @@ static const struct {
     {"ALWAYS", CUMP_WATCH_ALWAYS},
     {"DEATHS", CUMP_WATCH_DEATHS},
     {"NEWS", CUMP_WATCH_NEWS},
-    {"FOR_WORKER", CUMP_FOR_WORKER},
-    {"FOR_CALLER", CUMP_FOR_CALLER},
-    {"FOR_FEEDER", CUMP_FOR_FEEDER},
     {"ALL_READY", CUMP_ALL_READY},
     {"FUTURES_FINISHED", CUMP_FUTURES_FINISHED},
     {"SUCCESSION_OVER", CUMP_SUCCESSION_OVER},
@@ -114,7 +111,7 @@ static int exec_module(PyObject *module)
     struct cump_state *state = PyModule_GetState(module);
     PyMethodDef *tables[] = {cump_domain_functions, cump_span_functions,    cump_stream_functions,
                              cump_launch_functions, cump_storage_functions, cump_pool_functions,
-                             cump_tensor_functions, cump_bucket_functions};
+                             cump_tensor_functions, cump_bucket_functions,  cump_future_functions};
     const struct {
         PyType_Spec *spec;
         PyTypeObject **type;
@@ -130,6 +127,11 @@ static int exec_module(PyObject *module)
         {&cump_worker_spec, &state->worker_type},
         {&cump_task_spec, &state->task_type},
         {&cump_supervisor_spec, &state->supervisor_type},
+        {&cump_caller_spec, &state->caller_type},
+        {&cump_future_spec, &state->future_type},
+        {&cump_result_spec, &state->result_type},
+        {&cump_feed_spec, &state->feed_type},
+        {&cump_reader_spec, &state->reader_type},
     };
     for (size_t i = 0; i < COUNT(types); i++)
         if (add_type(module, types[i].spec, types[i].type) < 0)
@@ -146,7 +148,8 @@ static int exec_module(PyObject *module)
             return -1;
     }
     state->class_attribute = PyUnicode_InternFromString("__class__");
-    return state->class_attribute ? set_up_process() : -1;
+    state->qualified_name = PyUnicode_InternFromString("__qualname__");
+    return state->class_attribute && state->qualified_name ? set_up_process() : -1;
 }
 
 static PyMethodDef functions[] = {

@@ -26,6 +26,18 @@
     X(OutOfMemoryError) \
     X(DeviceError)      \
     X(DomainError)      \
+    X(CancelledError)   \
+    X(FutureTimeout)    \
+    X(PoolTimeout)      \
+    X(RLock)            \
+    X(deque)            \
+    X(partial)          \
+    X(print_exception)  \
+    X(drain_output)     \
+    X(failure_of)       \
+    X(name_for)         \
+    X(retry_with_room)  \
+    X(run_chunk)        \
     X(encode)           \
     X(decode)           \
     X(warn_of_losses)   \
@@ -50,15 +62,20 @@
     X(Tensor)           \
     X(from_dlpack)
 
-#define CUMP_NAMES(X) X(dtype) X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in)
+#define CUMP_NAMES(X)                                                                                      \
+    X(dtype)                                                                                               \
+    X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in) X(acquire) X(release) X(append) \
+        X(popleft) X(open) X(open_copy) X(submit)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {
     CUMP_HOOKS(CUMP_OBJECT_FIELD)
     CUMP_NAMES(CUMP_OBJECT_FIELD)
-    PyObject *class_attribute; /* "__class__" */
+    PyObject *class_attribute, *qualified_name; /* "__class__" and "__qualname__" */
     PyTypeObject *handle_type, *span_type, *packer_type, *guard_type, *parcel_type, *wait_set_type;
     PyTypeObject *pool_type, *mailbox_type, *worker_type, *task_type, *supervisor_type;
+    PyTypeObject *caller_type, *future_type, *result_type, *feed_type, *reader_type;
+    uint64_t inputs_sent; /* how many times this process has pickled an unfinished future */
     bool has_sweeper, has_torch_cuda;
     bool is_finishing; /* the process is exiting, so each put completes before it returns */
 };
@@ -151,10 +168,8 @@ struct cump_lease *cump_py_lease(struct cump_state *state, PyObject *handle);
 /* False for CUMP_TIMED_OUT, and True for no error. */
 PyObject *cump_py_false_if_timed_out(struct cump_state *state, int status);
 
-/* wait_set.c, pool.c and supervisor.c */
-extern PyType_Spec cump_wait_set_spec, cump_pool_spec, cump_mailbox_spec, cump_worker_spec, cump_task_spec,
-    cump_supervisor_spec;
-extern PyMethodDef cump_pool_functions[];
+/* wait_set.c */
+extern PyType_Spec cump_wait_set_spec;
 
 /* span.c: a run of bytes. In a message, one with a lease goes by reference and one without is copied. */
 struct cump_py_span {

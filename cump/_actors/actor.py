@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cump import _core
@@ -17,8 +17,8 @@ from cump._actors import calls, replica
 from cump._actors.methods import Method, methods_of, missing
 from cump._compat.processes import Finalize
 from cump._errors import DomainError, Error
-from cump._pool.caller import Caller
 from cump._pool.crew import Crew
+from cump._pool.futures import new_caller
 from cump._pool.worker import Worker
 from cump._process import settings
 from cump._process.process import SupervisedProcess
@@ -28,6 +28,8 @@ _SAME: Any = object()
 _own = object.__getattribute__
 _TIME_TO_LEAVE = 5.0  # Seconds for which a replica that has been dismissed is waited for.
 
+_new_caller = functools.partial(new_caller, future_type=calls.CallFuture, refusal="this actor is closed")
+
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -36,8 +38,8 @@ class _Address(NamedTuple):
 
     label: str
     pool: _core.Pool
-    mailboxes: Sequence[_core.Mailbox]
-    on_host: Sequence[bool]
+    mailboxes: tuple[_core.Mailbox, ...]
+    on_host: tuple[bool, ...]
     methods: dict[str, Method]
 
 
@@ -108,7 +110,7 @@ class Actor:
     __module__ = "cump"
 
     _crew: Crew | None = None
-    _own_caller: Caller | None = None
+    _own_caller: _core.Caller | None = None
     _is_closed = False
 
     def __init__(
@@ -161,16 +163,20 @@ class Actor:
             raise ValueError(f"there is an actor named {name!r} already; Actor.find gives it")
         try:
             label, words = name or cls.__qualname__, ("actor", "replica", "call_timeout")
-            crew = Crew(plan, launch, words, f"Actor {label}", settings.retries(retries), timeout, most)
-            crew.method_names.update({f"{label}.{method.name}": method.number for method in methods.values()})
-            self._crew, self._own_caller = crew, self._adapt(crew.caller)
+            crew = Crew(
+                plan, launch, words, f"Actor {label}", settings.retries(retries), timeout, most, _new_caller
+            )
+            crew.caller.method_names.update(
+                {f"{label}.{method.name}": method.number for method in methods.values()}
+            )
+            self._crew, self._own_caller = crew, crew.caller
             self._address = _Address(label, crew.pool, crew.caller.mailboxes, crew.caller.on_host, methods)
             self._restarting = threading.Lock()
             self._when_dropped = Finalize(self, crew.let_go)
             if slot:
                 slot[None, None, None, None] = self
                 crew.when_ended = functools.partial(_give_up_name, [slot])
-                if crew.pool.read(False)[1]:
+                if crew.pool.has_ended:
                     crew.when_ended()
         except BaseException:
             if self._crew:
@@ -191,16 +197,11 @@ class Actor:
             ) from None
         return actor
 
-    @staticmethod
-    def _adapt(caller: Caller) -> Caller:
-        caller.refusal, caller.future_type = "this actor is closed", calls.CallFuture
-        return caller
-
-    def _caller(self) -> Caller:
+    def _caller(self) -> _core.Caller:
         if self._is_closed:
             raise ValueError("this actor is closed")
         if not self._own_caller or self._own_caller.pid != os.getpid():
-            self._own_caller = self._adapt(Caller(*self._address[1:4]))
+            self._own_caller = _new_caller(*self._address[1:4])
         return self._own_caller
 
     def _own_crew(self) -> Crew | None:
@@ -211,7 +212,7 @@ class Actor:
         if not method.is_stream:
             return caller.submit(name, arguments, method.number, _core.FUTURE, index)
         items = calls.new_stream_queue()
-        end = caller.submit(name, arguments, method.number, _core.PRIVATE, index, None, items)
+        end = caller.submit(name, arguments, method.number, _core.PRIVATE, index, items)
         stream = calls.Stream(items, end)
         if self._crew:
             self._streams[id(stream)] = stream
@@ -290,7 +291,7 @@ class Actor:
                         if stream := reference():
                             stream._cut_off()
                     crew.pool.wait(_core.FUTURES_FINISHED, None)
-                    if was_ready and crew.pool.read(False)[3]:
+                    if was_ready and crew.pool.is_idle:
                         crew.pool.wait(_core.POOL_OVER, _TIME_TO_LEAVE)
         finally:
             crew.terminate()

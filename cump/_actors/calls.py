@@ -63,7 +63,7 @@ class Stream(Waitable):
             return
         error: BaseException | None
         if self._items and self._items.read()[1]:
-            end._withdraw(_core.CALL_OFF)
+            end._call_off()
             error = Error("an item of this stream was lost with its replica's CUDA context, so it ends here")
         elif self._is_cut_off:
             error = PoolEnded("the actor was closed before this stream had finished")
@@ -84,7 +84,7 @@ class Stream(Waitable):
         """End the generator. Its reader gets what has been yielded, and then an error."""
         if (end := self._end) and not end.done():
             self._is_cut_off = True
-            end._withdraw(_core.CALL_OFF)
+            end._call_off()
 
     def __iter__(self) -> Stream:
         return self
@@ -115,7 +115,7 @@ class Stream(Waitable):
     def close(self) -> None:
         end, self._items, self._end, self._taken = self._end, None, None, []
         if end:
-            end._withdraw(_core.CALL_OFF)
+            end._call_off()
 
     async def aclose(self) -> None:
         self.close()

@@ -14,8 +14,7 @@ from cump._code.pickler import ReplyPickler
 from cump._compat.processes import Finalize
 from cump._errors import Error
 from cump._latch import Latch, start_thread
-from cump._pool.caller import Caller
-from cump._pool.futures import PoolEnded, died
+from cump._pool.futures import PoolEnded, died, new_caller
 from cump._process import output, remote, tree
 from cump._process.death import Death
 from cump._process.process import SupervisedProcess
@@ -41,20 +40,19 @@ class Crew:
         retries: int,
         timeout: float | None,
         max_pending: int | None = None,
+        new_caller: Callable[..., _core.Caller] = new_caller,
     ) -> None:
         domain.ensure()
         nanoseconds = max(1, int(min(timeout, 1e9) * 1e9)) if timeout else 0
         self.pool = _core.new_pool(
             len(plan), min(retries, 2**31), max_pending or 0, nanoseconds, label.encode(errors="replace")
         )
-        mailboxes = tuple(self.pool.new_mailbox(_core.FOR_WORKER) for _ in plan)
-        self.caller = Caller(self.pool, mailboxes, [place.device == HOST for place in plan])
+        mailboxes = tuple(self.pool.new_mailbox() for _ in plan)
+        self.caller = new_caller(self.pool, mailboxes, tuple(place.device == HOST for place in plan))
         self.workers: dict[SupervisedProcess, tuple[int, _core.Worker]] = {}
-        self.method_names: dict[str, int] = {}
         self.rejection: Callable[[], BaseException] | None = None  # Why the last successor did not start.
         self.last_death: tuple[str, Death] | None = None  # With the worker's name.
         self.when_ended: Callable[[], object] = int
-        self.is_joining = False
         self._plan, self._launch, self._words = plan, [launch], words
         self._limit = f"the {words[2]} of {timeout or 0:g} s"
         self._patience = 0.0
@@ -143,8 +141,12 @@ class Crew:
         if os.getpid() != self.caller.pid:  # A forked child is leaving its parent's `with` block.
             return
         with contextlib.suppress(Error):
-            _, has_ended, _, is_idle, *_ = self.pool.read(False)
-            if gently and is_idle and not has_ended and self.pool.wait(_core.ALL_READY, 0):
+            if (
+                gently
+                and self.pool.is_idle
+                and not self.pool.has_ended
+                and self.pool.wait(_core.ALL_READY, 0)
+            ):
                 self._patience = _TIME_TO_LEAVE
                 self.pool.command(_core.CLOSE)
         text = f"the {self._words[0]} was terminated before this had finished"
@@ -152,7 +154,7 @@ class Crew:
         self.join()
 
     def join(self) -> None:
-        self.is_joining = True
+        self.caller.is_joining = True
         if threading.current_thread() is not self._thread and not self.caller.notifier.is_calling:
             if self._thread.is_alive():
                 self._wound_up.wait()
@@ -162,16 +164,16 @@ class Crew:
     def let_go(self) -> None:
         """For a face that has been dropped: what it was given is still finished."""
         with contextlib.suppress(Error):
-            if not self.pool.read(False)[3]:
+            if not self.pool.is_idle:
                 return self.pool.command(_core.CLOSE)
         self.terminate()
 
     def _end_at_exit(self) -> None:
         with contextlib.suppress(Error):
-            *_, count, methods = self.pool.read(True)
+            count, methods = self.caller.list_unfinished()
             if count:
-                names = dict(zip(self.method_names.values(), self.method_names, strict=True))
-                cut_off = sorted({names.get(number, "a call") for number in memoryview(methods).cast("I")})
+                names = {number: name for name, number in self.caller.method_names.items()}
+                cut_off = sorted({names.get(number, "a call") for number in methods})
                 output.warn(
                     f"cump: the program has ended, which cuts off {count} unfinished future(s): "
                     f"{', '.join(cut_off[:10])}. Wait for them, or use the {self._words[0]} in a `with` block"

@@ -4,40 +4,31 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import functools
 import math
 import operator
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from cump import _core
-from cump._code.pickler import ReplyPickler, name_for
+from cump._code.pickler import ReplyPickler
 from cump._compat.processes import Finalize
 from cump._errors import DomainError
-from cump._pool import results, worker
-from cump._pool.caller import Caller
+from cump._latch import start_thread
+from cump._pool import worker
 from cump._pool.crew import Crew
-from cump._pool.futures import TaskFuture, result_of
-from cump._pool.results import AsyncResult, Callback, IMapIterator, MapResult
-from cump._process import settings
+from cump._pool.futures import TaskFuture
+from cump._pool.results import AsyncResult, Callback, IMapIterator, MapResult, progress_bar
+from cump._process import gpu, settings
 from cump._process.process import SupervisedProcess
 
 _T = TypeVar("_T")
 _P = TypeVar("_P", bound="Pool")
 
-_MOST_NAMES = 1000  # Of functions, kept to name the futures that an exit cuts off.
 
-
-def _name(function: object) -> str:
-    """Never its repr, which for a partial or a module would print tensors."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return f"task {getattr(function, '__qualname__', None) or type(function).__qualname__}"
-
-
-def _call(func: Callable[..., Any], args: Iterable[Any], kwds: Mapping[str, Any] | None) -> tuple[Any, ...]:
-    return func, args if type(args) is tuple else settings.arguments("args", args), kwds or {}
+def _call(args: Iterable[Any], kwds: Mapping[str, Any] | None) -> tuple[object, object]:
+    return args if type(args) is tuple else settings.arguments("args", args), kwds or {}
 
 
 class Pool:
@@ -119,7 +110,7 @@ class Pool:
         workers = self._crew.workers.copy()
         return sorted(workers, key=lambda process: workers[process][0])
 
-    def _caller(self) -> Caller:
+    def _caller(self) -> _core.Caller:
         if os.getpid() != self._crew.caller.pid:
             raise RuntimeError("a pool works only in the process that made it, not in a forked child")
         return self._crew.caller
@@ -127,47 +118,28 @@ class Pool:
     def ready(self, timeout: float | None = None) -> bool:
         """Wait until every worker has run the initializer, and say whether they have. Raises its error."""
         is_ready = self._crew.pool.wait(_core.ALL_READY, timeout)
-        if self._crew.pool.read(False)[1]:
+        if self._crew.pool.has_ended:
             self._caller().check_open()
         return is_ready
 
-    def _by_name(self, call: tuple[Any, ...]) -> tuple[Any, ...]:
-        name = name_for(call[0], self._crew.caller.pickler)
-        return (*name, call[1], call[2]) if name else call
-
-    def _submit(self, index: int | None, call: tuple[Any, ...]) -> TaskFuture[Any]:
-        name, names = _name(call[0]), self._crew.method_names
-        method = names.get(name) or (
-            names.setdefault(name, len(names) + 1) if len(names) < _MOST_NAMES else 0
-        )
-        return self._caller().submit(name, self._by_name(call), method, _core.FUTURE, index)
-
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> TaskFuture[_T]:
         """Run `fn(*args, **kwargs)` on the first worker that is free."""
-        return self._submit(None, (fn, args, kwargs))
+        return self._caller().submit_call(fn, args, kwargs, _core.FUTURE)
 
     def submit_to(self, index: int, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> TaskFuture[_T]:
         """Run it on the worker with that index."""
         if not 0 <= operator.index(index) < self._processes:
             raise IndexError(f"there is no worker {index}: the pool has {self._processes}")
-        return self._submit(operator.index(index), (fn, args, kwargs))
+        return self._caller().submit_call(fn, args, kwargs, _core.FUTURE, operator.index(index))
 
     def submit_all(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> list[TaskFuture[_T]]:
         """Run it once on every worker. The futures are in the workers' order."""
-        return [self._submit(index, (fn, args, kwargs)) for index in range(self._processes)]
+        return [self.submit_to(index, fn, *args, **kwargs) for index in range(self._processes)]
 
     def apply(
         self, func: Callable[..., _T], args: Iterable[Any] = (), kwds: Mapping[str, Any] | None = None
     ) -> _T:
-        task = None
-        try:
-            task = self._caller().send(self._by_name(_call(func, args, kwds)))
-            result: _T = result_of(task, _name(func))
-        except BaseException:
-            if task:  # It may be Ctrl-C.
-                task.command(_core.CALL_OFF)
-            raise
-        return result
+        return self._caller().apply(func, *_call(args, kwds))
 
     def apply_async(
         self,
@@ -177,14 +149,8 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult:
-        future = self._caller().submit(_name(func), _call(func, args, kwds))
-        return AsyncResult([future], callback, error_callback)
-
-    def _submit_chunk(
-        self, func: Callable[..., Any], is_starred: bool, feeder: _core.Mailbox, chunk: list[Any]
-    ) -> TaskFuture[Any]:
-        call = (results.run_chunk, (func, chunk, is_starred), dict[str, Any]())
-        return self._crew.caller.submit(_name(func), call, 0, 0, None, feeder)
+        future = self._caller().submit_call(func, *_call(args, kwds), 0)
+        return AsyncResult([future], False, callback, error_callback)
 
     def _map(
         self,
@@ -195,22 +161,18 @@ class Pool:
         progress: bool,
         callbacks: tuple[Callback, Callback] = (None, None),
     ) -> MapResult:
-        feeder = self._caller().new_feeder()
-        try:
+        with _core.Feed(self._caller(), func, is_starred) as feed:
             items = list(iterable)
             if chunksize is None or not items:
                 # A chunk is one task, and the caller has chosen the timeout with one item in mind.
                 chunksize = 1 if self._task_timeout else max(1, math.ceil(len(items) / (4 * self._processes)))
-            chunks = results.chunks_of(items, settings.positive("chunksize", chunksize))
-            bar = results.progress_bar(progress, len(items))
-            sizes = {self._submit_chunk(func, is_starred, feeder, chunk): len(chunk) for chunk in chunks}
-        finally:
-            feeder.command(_core.STOP_FEEDING)
+            size, bar = settings.positive("chunksize", chunksize), progress_bar(progress, len(items))
+            futures = feed.send_all(items, size)
         if bar is not None:
             with bar:
-                for future in concurrent.futures.as_completed(sizes):
-                    bar.update(sizes[future])  # type: ignore[index]
-        return MapResult(list(sizes), *callbacks)
+                for future in concurrent.futures.as_completed(futures):
+                    bar.update(len(items) % size or size if future is futures[-1] else size)
+        return MapResult(futures, True, *callbacks)
 
     def map(
         self,
@@ -220,8 +182,7 @@ class Pool:
         *,
         progress: bool = False,
     ) -> list[_T]:
-        values: list[_T] = self._map(func, iterable, False, chunksize, progress).get()
-        return values
+        return self._map(func, iterable, False, chunksize, progress).get()
 
     def starmap(
         self,
@@ -231,8 +192,7 @@ class Pool:
         *,
         progress: bool = False,
     ) -> list[_T]:
-        values: list[_T] = self._map(func, iterable, True, chunksize, progress).get()
-        return values
+        return self._map(func, iterable, True, chunksize, progress).get()
 
     def map_async(
         self,
@@ -263,17 +223,17 @@ class Pool:
         is_ordered: bool,
     ) -> IMapIterator:
         self._caller().check_open()
-        chunks = results.chunks_of(iterable, settings.positive("chunksize", chunksize))
-        bar = results.progress_bar(progress, len(iterable) if isinstance(iterable, Sized) else None)
-        feed = results.Feed(self._crew, max(4 * self._processes, 16), is_ordered)
-        feeder = self._caller().new_feeder()
+        size = settings.positive("chunksize", chunksize)
+        bar = progress_bar(progress, len(iterable) if isinstance(iterable, Sized) else None)
+        feed = _core.Feed(self._caller(), func, False)
         try:
-            futures = map(functools.partial(self._submit_chunk, func, False, feeder), chunks)
-            return IMapIterator(feed, futures, feeder, bar)
+            reader = IMapIterator(feed, max(4 * self._processes, 16), is_ordered, bar)
+            work = (iterable, size, gpu.stream_setters())
+            start_thread(threading.Thread(target=feed.run, args=work, name="cump-pool-feeder", daemon=True))
         except BaseException:
-            feed.is_abandoned = True
-            feeder.command(_core.STOP_FEEDING)
+            feed.abandon()
             raise
+        return reader
 
     def imap(
         self,
@@ -307,7 +267,7 @@ class Pool:
     def join(self) -> None:
         """Wait for the workers' end, after `close` or `terminate`."""
         with contextlib.suppress(DomainError):
-            if not any(self._caller().pool.read(False)[:2]):
+            if not self._caller().pool.is_closed:
                 raise ValueError("Pool is still running")
         self._crew.join()
 

@@ -118,7 +118,6 @@ class Notifier:
     """
 
     def __init__(self, name: str, pool: _core.Pool) -> None:
-        self.owner = os.getpid()
         self._name, self._pool = name, pool
         self._keys = itertools.count(1)
         self._locks: dict[int, threading.RLock] = {}  # These two are by pid, for a forked child.

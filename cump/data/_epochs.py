@@ -146,7 +146,7 @@ class FromWorkers(torch_loader.Iterator):
         self._epoch = (next(self._epochs), self.pipe_seed)
         while self._orders:
             self._orders.remove(self._await_next())
-        if self._crew and (self._crew.pool.read(False)[1] or (self._crew.last_death and not self._can_retry)):
+        if self._crew and (self._crew.pool.has_ended or (self._crew.last_death and not self._can_retry)):
             self.close()
         self._crew = self._crew or self._start_workers()
         self._starter.epoch = self._epoch
@@ -164,7 +164,7 @@ class FromWorkers(torch_loader.Iterator):
 
     def _send(self, worker: int | None, indices: Any) -> _core.Task:
         assert self._crew
-        return self._crew.caller.send((self._epoch, indices), 0, _core.PRIVATE, worker)
+        return self._crew.caller.send((self._epoch, indices), _core.PRIVATE, worker)
 
     def _top_up(self) -> None:
         while len(self._orders) < self._window and self._active:

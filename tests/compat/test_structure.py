@@ -111,7 +111,7 @@ def own_names():
     """Attributes that cump puts on other libraries' objects start with _cump."""
     stub = ast.parse((PACKAGE / "_core.pyi").read_text())
     trees = [stub, *(tree for path, tree in TREES.items() if not is_within(path, ["_compat"]))]
-    in_c = re.findall(r'"(_\w+)"', "".join(map(Path.read_text, PACKAGE.parent.glob("csrc/python/*.c"))))
+    in_c = re.findall(r'"(_\w+)"', "".join(map(Path.read_text, PACKAGE.parent.glob("csrc/python/**/*.c"))))
     modules = {part for path in TREES for part in module_name(path).split(".")}
     return {"_core", *modules, *in_c, *(name for tree in trees for name in names_defined(tree))}
 

@@ -1,10 +1,11 @@
 /* Supervisor(pool, mailboxes), with start(crew), run(crew) and close(). The crew's methods are its ops:
  *
- *     start(index, version, worker, is_last_try) -> (process, pid, sentinel), None to be asked again, or
- * False for a successor that is given up reap(process, patience) -> (exit code, has error), or None if it
- * lives bury(process, verdict)
+ * - start(index, version, worker, is_last_try) returns (process, pid, sentinel), None to be asked again, or
+ *   False for a successor that is given up.
+ * - reap(process, patience) returns (exit code, has error), or None if it lives.
+ * - bury(process, verdict) records its end.
  */
-#include "module.h"
+#include "engine.h"
 
 #include "pool/supervisor.h"
 

@@ -1,9 +1,5 @@
 /* The handles of the engine: Pool, Mailbox, Worker and Task. */
-#include "module.h"
-
-#include "pool/pool.h"
-
-#define MOST_NAMED 1000 /* unfinished futures whose methods are listed */
+#include "engine.h"
 
 static PyObject *handle_or_raise(struct cump_state *state, int status, struct cump_lease *lease)
 {
@@ -31,17 +27,35 @@ static PyObject *new_pool(PyObject *module, PyObject *args)
 
 PyMethodDef cump_pool_functions[] = {{"new_pool", new_pool, METH_VARARGS, NULL}, {0}};
 
-static PyObject *command(PyObject *self, PyObject *argument)
+int cump_py_command(PyObject *handle, enum cump_pool_command command)
 {
-    struct cump_state *state = cump_state_of(self);
+    struct cump_state *state = cump_state_of(handle);
     struct cump_call call = CUMP_CALL_FOREVER;
-    long which = PyLong_AsLong(argument);
-    struct cump_lease *lease = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
+    struct cump_lease *lease = cump_py_lease(state, handle);
     int status;
     if (!lease)
+        return -1;
+    CUMP_RUN(&call, status, cump_pool_command(lease, command, &call.wait));
+    return cump_py_discard(cump_none_or_raise(state, status));
+}
+
+int cump_py_command_to_tidy(PyObject *handle, enum cump_pool_command command)
+{
+    PyObject *error = PyErr_Occurred() ? cump_py_take_error() : NULL;
+    if (cump_py_command(handle, command) < 0 &&
+        (error || PyErr_ExceptionMatches(cump_state_of(handle)->DomainError)))
+        PyErr_Clear();
+    if (error)
+        cump_py_raise_again(error);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *command(PyObject *self, PyObject *argument)
+{
+    long which = PyLong_AsLong(argument);
+    if (PyErr_Occurred() || cump_py_command(self, (enum cump_pool_command)which) < 0)
         return NULL;
-    CUMP_RUN(&call, status, cump_pool_command(lease, (enum cump_pool_command)which, &call.wait));
-    return cump_none_or_raise(state, status);
+    Py_RETURN_NONE;
 }
 
 /* send(obj, how, pickler[, check]): see cump_pool_attach. */
@@ -94,40 +108,60 @@ static PyObject *await_milestone(PyObject *self, PyObject *args)
     return cump_py_false_if_timed_out(state, status);
 }
 
-static PyObject *new_mailbox(PyObject *self, PyObject *argument)
+PyObject *cump_py_mailbox_new(PyObject *pool, enum cump_mailbox_use use)
 {
-    struct cump_state *state = cump_state_of(self);
+    struct cump_state *state = cump_state_of(pool);
     struct cump_call call = CUMP_CALL_FOREVER;
-    long use = PyLong_AsLong(argument);
-    struct cump_lease *pool = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
+    struct cump_lease *lease = cump_py_lease(state, pool);
     struct cump_lease *mailbox = NULL;
     int status;
-    if (!pool)
+    if (!lease)
         return NULL;
-    CUMP_RUN(&call, status, cump_mailbox_new(pool, (enum cump_mailbox_use)use, &mailbox, &call.wait));
+    CUMP_RUN(&call, status, cump_mailbox_new(lease, use, &mailbox, &call.wait));
     return handle_or_raise(state, status, mailbox);
 }
 
-/* -> (is closed, has ended, has failed, is idle, unfinished futures, the methods of the first of those) */
-static PyObject *read_pool(PyObject *self, PyObject *wants_methods)
+/* For a worker. */
+static PyObject *new_mailbox(PyObject *self, PyObject *unused)
 {
-    struct cump_state *state = cump_state_of(self);
-    struct cump_lease *lease = cump_py_lease(state, self);
+    (void)unused;
+    return cump_py_mailbox_new(self, CUMP_FOR_WORKER);
+}
+
+int cump_py_pool_read(PyObject *handle, struct cump_pool *pool, uint32_t *methods, size_t most)
+{
+    struct cump_state *state = cump_state_of(handle);
+    struct cump_lease *lease = cump_py_lease(state, handle);
     struct cump_call call = CUMP_CALL_FOREVER;
-    struct cump_pool pool = {0};
-    uint32_t methods[MOST_NAMED];
-    size_t most = wants_methods == Py_True ? MOST_NAMED : 0;
     int count;
     if (!lease)
-        return NULL;
-    CUMP_RUN(&call, count, cump_pool_read(lease, &pool, methods, most, &call.wait));
+        return -1;
+    CUMP_RUN(&call, count, cump_pool_read(lease, pool, methods, most, &call.wait));
     if (count < 0)
-        return cump_raise(state, count, NULL);
-    return Py_BuildValue("(NNNNKy#)", PyBool_FromLong(pool.flags & CUMP_POOL_CLOSED),
-                         PyBool_FromLong(pool.flags & CUMP_POOL_ENDED),
-                         PyBool_FromLong(pool.flags & CUMP_POOL_FAILED),
-                         PyBool_FromLong(pool.unfinished == 0 && pool.feeders == 0), pool.unfinished_futures,
-                         (const char *)methods, (Py_ssize_t)((size_t)count * sizeof *methods));
+        cump_raise(state, count, NULL);
+    return CUMP_MAX(count, -1);
+}
+
+int cump_py_pool_flags(PyObject *handle)
+{
+    struct cump_pool pool = {0};
+    return cump_py_pool_read(handle, &pool, NULL, 0) < 0 ? -1 : (int)pool.flags;
+}
+
+/* Whether the pool has the flag `mask`. */
+static PyObject *get_flag(PyObject *self, void *mask)
+{
+    int flags = cump_py_pool_flags(self);
+    return flags < 0 ? NULL : PyBool_FromLong(flags & (long)mask);
+}
+
+static PyObject *get_is_idle(PyObject *self, void *closure)
+{
+    (void)closure;
+    struct cump_pool pool = {0};
+    if (cump_py_pool_read(self, &pool, NULL, 0) < 0)
+        return NULL;
+    return PyBool_FromLong(pool.unfinished == 0 && pool.feeders == 0);
 }
 
 static int read_optional(struct cump_state *state, PyObject *object, PyTypeObject *type,
@@ -193,21 +227,30 @@ static PyObject *take(PyObject *self, PyObject *const *args, Py_ssize_t count)
     return handle_or_raise(state, status, task);
 }
 
-/* wait(timeout) -> its state, which is an unfinished one if the time runs out */
-static PyObject *await_task(PyObject *self, PyObject *timeout)
+int cump_py_task_await(PyObject *task, int64_t deadline)
 {
-    struct cump_state *state = cump_state_of(self);
-    struct cump_lease *task = cump_py_lease(state, self);
-    struct cump_call call;
+    struct cump_state *state = cump_state_of(task);
+    struct cump_lease *lease = cump_py_lease(state, task);
+    struct cump_call call = {.wait.deadline = deadline};
     int status;
-    if (!task || cump_call_prepare(&call, timeout) < 0)
-        return NULL;
-    CUMP_RUN(&call, status, cump_task_await(task, &call.wait));
+    if (!lease)
+        return -1;
+    CUMP_RUN(&call, status, cump_task_await(lease, &call.wait));
     if (status == CUMP_TIMED_OUT && !PyErr_Occurred()) {
-        uint32_t latest = CUMP_LOAD(CUMP_TASK_AT(cump_lease_ref(task))->state);
+        uint32_t latest = CUMP_LOAD(CUMP_TASK_AT(cump_lease_ref(lease))->state);
         status = (int)CUMP_MIN(latest, CUMP_TASK_RUNNING); /* a finish may not have been committed yet */
     }
-    return status < 0 ? cump_raise(state, status, NULL) : PyLong_FromLong(status);
+    if (status < 0)
+        cump_raise(state, status, NULL);
+    return CUMP_MAX(status, -1);
+}
+
+/* wait(timeout) -> its state */
+static PyObject *await_task(PyObject *self, PyObject *timeout)
+{
+    int64_t deadline = 0;
+    int state = cump_py_to_deadline(timeout, &deadline) ? cump_py_task_await(self, deadline) : -1;
+    return state < 0 ? NULL : PyLong_FromLong(state);
 }
 
 static PyObject *open_call(PyObject *self, PyObject *device)
@@ -239,13 +282,6 @@ static PyObject *get_word(PyObject *self, void *field)
     return PyLong_FromUnsignedLong(CUMP_LOAD(*word));
 }
 
-static PyObject *get_serial(PyObject *self, void *closure)
-{
-    (void)closure;
-    struct cump_lease *task = cump_py_lease(cump_state_of(self), self);
-    return task ? PyLong_FromUnsignedLongLong(CUMP_LOAD(CUMP_TASK_AT(cump_lease_ref(task))->serial)) : NULL;
-}
-
 #define WORD(name, record, field) {(name), get_word, NULL, NULL, (void *)offsetof(struct record, field)}
 #define ID {.name = "id", .get = cump_py_lease_id}
 #define COMMON_METHODS                                     \
@@ -269,10 +305,14 @@ static PyMethodDef pool_methods[] = {COMMON_METHODS,
                                      {"send", CUMP_FAST(send_message), NULL},
                                      {"open", open_message, METH_O, NULL},
                                      {"wait", await_milestone, METH_VARARGS, NULL},
-                                     {"new_mailbox", new_mailbox, METH_O, NULL},
-                                     {"read", read_pool, METH_O, NULL},
+                                     {"new_mailbox", new_mailbox, METH_NOARGS, NULL},
                                      {0}};
-static PyGetSetDef pool_properties[] = {ID, {0}};
+static PyGetSetDef pool_properties[] = {
+    ID,
+    {.name = "is_closed", .get = get_flag, .closure = (void *)(CUMP_POOL_CLOSED | CUMP_POOL_ENDED)},
+    {.name = "has_ended", .get = get_flag, .closure = (void *)CUMP_POOL_ENDED},
+    {.name = "is_idle", .get = get_is_idle},
+    {0}};
 HANDLE_TYPE(pool, "Pool");
 
 static PyMethodDef mailbox_methods[] = {
@@ -293,6 +333,5 @@ static PyMethodDef task_methods[] = {COMMON_METHODS,
                                      {"open_stream", open_stream, METH_NOARGS, NULL},
                                      {"wait", await_task, METH_O, NULL},
                                      {0}};
-static PyGetSetDef task_properties[] = {
-    ID, WORD("method", cump_task, method), {.name = "serial", .get = get_serial}, {0}};
+static PyGetSetDef task_properties[] = {ID, WORD("method", cump_task, method), {0}};
 HANDLE_TYPE(task, "Task");
