@@ -36,9 +36,7 @@ static const struct {
     {"CLOSE", CUMP_DO_CLOSE},
     {"END", CUMP_DO_END},
     {"REPLACE", CUMP_DO_REPLACE},
-    {"BECOME_READY", CUMP_DO_BECOME_READY},
     {"CANCEL", CUMP_DO_CANCEL},
-    {"CALL_OFF", CUMP_DO_CALL_OFF},
     {"STOP_CLOCK", CUMP_DO_STOP_CLOCK},
     {"RESET_CLOCK", CUMP_DO_RESET_CLOCK},
     {"ONCE", CUMP_WATCH_ONCE},
@@ -132,6 +130,7 @@ static int exec_module(PyObject *module)
         {&cump_result_spec, &state->result_type},
         {&cump_feed_spec, &state->feed_type},
         {&cump_reader_spec, &state->reader_type},
+        {&cump_runner_spec, &state->runner_type},
     };
     for (size_t i = 0; i < COUNT(types); i++)
         if (add_type(module, types[i].spec, types[i].type) < 0)

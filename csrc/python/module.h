@@ -38,6 +38,10 @@
     X(name_for)         \
     X(retry_with_room)  \
     X(run_chunk)        \
+    X(flush_output)     \
+    X(pack_error)       \
+    X(may_have_kernels) \
+    X(await_poison)     \
     X(encode)           \
     X(decode)           \
     X(warn_of_losses)   \
@@ -62,10 +66,12 @@
     X(Tensor)           \
     X(from_dlpack)
 
-#define CUMP_NAMES(X)                                                                                      \
-    X(dtype)                                                                                               \
-    X(requires_grad) X(untyped_storage) X(_cdata) X(is_leaf) X(is_drop_in) X(acquire) X(release) X(append) \
-        X(popleft) X(open) X(open_copy) X(submit)
+#define CUMP_NAMES(X)                                                                                  \
+    X(dtype)                                                                                           \
+    X(requires_grad)                                                                                   \
+    X(untyped_storage)                                                                                 \
+    X(_cdata) X(is_leaf) X(is_drop_in) X(acquire) X(release) X(append) X(popleft) X(open) X(open_copy) \
+        X(submit) X(send)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {
@@ -74,8 +80,9 @@ struct cump_state {
     PyObject *class_attribute, *qualified_name; /* "__class__" and "__qualname__" */
     PyTypeObject *handle_type, *span_type, *packer_type, *guard_type, *parcel_type, *wait_set_type;
     PyTypeObject *pool_type, *mailbox_type, *worker_type, *task_type, *supervisor_type;
-    PyTypeObject *caller_type, *future_type, *result_type, *feed_type, *reader_type;
-    uint64_t inputs_sent; /* how many times this process has pickled an unfinished future */
+    PyTypeObject *caller_type, *future_type, *result_type, *feed_type, *reader_type, *runner_type;
+    uint64_t inputs_sent;      /* how many times this process has pickled an unfinished future */
+    bool wants_inputs_on_host; /* this worker sees no GPU, so futures among a task's arguments come there */
     bool has_sweeper, has_torch_cuda;
     bool is_finishing; /* the process is exiting, so each put completes before it returns */
 };

@@ -19,9 +19,8 @@ from cump._compat.processes import Finalize
 from cump._errors import DomainError, Error
 from cump._pool.crew import Crew
 from cump._pool.futures import new_caller
-from cump._pool.worker import Worker
 from cump._process import settings
-from cump._process.process import SupervisedProcess
+from cump._process.process import SupervisedProcess, start_supervised
 from cump._transport import slots
 
 _SAME: Any = object()
@@ -151,13 +150,9 @@ class Actor:
         slot = None if name is None else slots.open_slot(_core.ACTOR, name)
 
         def launch(place: settings.Settings, handle: _core.Worker, version: int) -> SupervisedProcess:
-            worker = Worker(handle, place.device == settings.HOST, replica.ResultPickler)
-            work = (worker, cls, *versions[place.index][version], rules)
-            process = SupervisedProcess(
-                place, replica.serve, work, name=f"{cls.__name__}-{place.index}", daemon=True
-            )
-            process.start()
-            return process
+            runner = _core.Runner(handle, place.device == settings.HOST, replica.ResultPickler)
+            work = (runner, cls, *versions[place.index][version], rules)
+            return start_supervised(cls.__name__, place, replica.serve, work)
 
         if slot and not slot.command(_core.CLAIM):
             raise ValueError(f"there is an actor named {name!r} already; Actor.find gives it")

@@ -75,7 +75,7 @@ async def _run(replica: Replica, job: Job) -> None:
 
 
 async def _take(replica: Replica, gatherer: concurrent.futures.Executor) -> list[_core.Task]:
-    handle = replica.worker.handle
+    handle = replica.runner.handle
     while (task := handle.take(0, 0)) is None:
         await aio.until(handle)
     if not replica.method_of(task).batching:

@@ -16,7 +16,8 @@ from cump._actors.methods import Method
 from cump._code import classes
 from cump._code.pickler import ReplyPickler
 from cump._errors import ShutDown
-from cump._pool.worker import Worker, flush_output, until_dismissed
+from cump._pool.worker import until_dismissed
+from cump._process import output
 from cump._transport import memory
 
 
@@ -70,8 +71,8 @@ class Job(NamedTuple):
 
 
 class Replica:
-    def __init__(self, worker: Worker, instance: object, rules: Rules) -> None:
-        self.worker, self.instance, self.rules = worker, instance, rules
+    def __init__(self, runner: _core.Runner, instance: object, rules: Rules) -> None:
+        self.runner, self.instance, self.rules = runner, instance, rules
         self.is_ending = False
         self._signatures: dict[str, inspect.Signature] = {}
 
@@ -87,7 +88,7 @@ class Replica:
             while len(tasks) < batching.max_size:
                 if self.rules.is_timed:
                     tasks[-1].command(_core.STOP_CLOCK)
-                if not (task := self.worker.handle.take(deadline - time.monotonic(), first.method)):
+                if not (task := self.runner.handle.take(deadline - time.monotonic(), first.method)):
                     break
                 tasks.append(task)
         for task in tasks if self.rules.is_timed else ():
@@ -110,11 +111,11 @@ class Replica:
         opened, rows = [], []
         for task in tasks:
             try:
-                call = task.open_call(self.worker.device)
+                call = task.open_call(self.runner.device)
                 rows.append(self._bind(method, *call) if method.batching else call)
                 opened.append(task)
             except Exception as error:
-                self.worker.reply([task], [], error)
+                self.runner.reply([task], [], error)
         if not opened:
             return None
         if not method.batching:
@@ -130,19 +131,19 @@ class Replica:
 
     def finish(self, job: Job, result: Any, error: BaseException | None) -> None:
         if not job.method.batching:
-            return self.worker.reply(job.tasks, [result], error)
+            return self.runner.reply(job.tasks, [result], error)
         note = f"in a batch of {len(job.tasks)} call(s) to {job.method.name}, all of which fail"
         try:
             results = [] if error is not None else _one_for_each(job.method.name, result, len(job.tasks))
         except Exception as raised:  # Kept in a variable, it would keep the batch until the next collection.
-            self.worker.reply(job.tasks, [], raised, note)
+            self.runner.reply(job.tasks, [], raised, note)
         else:
-            self.worker.reply(job.tasks, results, error, note)
+            self.runner.reply(job.tasks, results, error, note)
 
     @contextlib.contextmanager
     def waiting_for_reader(self, task: _core.Task) -> Iterator[None]:
         """A slow reader is not the replica's fault, and each item has the time limit anew."""
-        flush_output()
+        output.flush()
         if self.rules.is_timed:
             task.command(_core.STOP_CLOCK)
         try:
@@ -166,16 +167,16 @@ class Replica:
     def _run_plain(self, method: Method, task: _core.Task) -> None:
         """The commonest call, which is too short to pay for a Job."""
         try:
-            args, kwargs = task.open_call(self.worker.device)
+            args, kwargs = task.open_call(self.runner.device)
             results = [getattr(self.instance, method.name)(*args, **kwargs)]
             del args, kwargs
         except Exception as error:
-            self.worker.reply([task], [], error)
+            self.runner.reply([task], [], error)
         else:
-            self.worker.reply([task], results, None)
+            self.runner.reply([task], results, None)
 
     def run_one(self) -> None:
-        task = self.worker.handle.take(None, 0)
+        task = self.runner.handle.take(None, 0)
         assert task
         method = self.rules.methods[task.method - 1]
         if not (method.batching or method.is_stream):
@@ -202,10 +203,12 @@ def _one_for_each(name: str, results: Any, count: int) -> list[Any]:
     return list(results)  # type: ignore[call-overload,no-any-return]
 
 
-def serve(worker: Worker, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], rules: Rules) -> None:
+def serve(
+    runner: _core.Runner, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], rules: Rules
+) -> None:
     def construct() -> Replica:
-        replica = Replica(worker, cls(*args, **kwargs), rules)
-        worker.become_ready()
+        replica = Replica(runner, cls(*args, **kwargs), rules)
+        runner.become_ready()
         return replica
 
     if any(method.is_async or (method.is_stream and rules.concurrency > 1) for method in rules.methods):

@@ -43,10 +43,8 @@ class Crew:
         new_caller: Callable[..., _core.Caller] = new_caller,
     ) -> None:
         domain.ensure()
-        nanoseconds = max(1, int(min(timeout, 1e9) * 1e9)) if timeout else 0
-        self.pool = _core.new_pool(
-            len(plan), min(retries, 2**31), max_pending or 0, nanoseconds, label.encode(errors="replace")
-        )
+        limits = min(retries, 2**31), max_pending or 0, timeout or 0
+        self.pool = _core.new_pool(len(plan), *limits, label.encode(errors="replace"))
         mailboxes = tuple(self.pool.new_mailbox() for _ in plan)
         self.caller = new_caller(self.pool, mailboxes, tuple(place.device == HOST for place in plan))
         self.workers: dict[SupervisedProcess, tuple[int, _core.Worker]] = {}
@@ -100,23 +98,16 @@ class Crew:
         early = functools.partial(died, f"before it was ready, {name} {death}", death)
         reason = death.error.unpack if death.error else early
         if verdict == _core.HOPELESS:
-            self._end(reason, has_failed=True)
+            self.pool.end(reason, True, ReplyPickler)
         elif verdict == _core.REJECTED:
             self.rejection = reason
         worker.send((name, death, self._limit), 0, ReplyPickler)
-
-    def _end(self, make_error: Callable[[], BaseException], *, has_failed: bool = False) -> None:
-        with contextlib.suppress(Error, OSError):
-            try:
-                self.pool.send(make_error, has_failed, ReplyPickler)
-            finally:
-                self.pool.command(_core.END)
 
     def _run(self) -> None:
         try:
             self._supervisor.run(self)
         except BaseException as error:
-            self._end(remote.pack(error).unpack, has_failed=True)
+            self.pool.end(remote.pack(error).unpack, True, ReplyPickler)
         finally:
             self._wind_up()
 
@@ -140,17 +131,10 @@ class Crew:
         """End the workers; `gently` lets idle ones run their exit handlers."""
         if os.getpid() != self.caller.pid:  # A forked child is leaving its parent's `with` block.
             return
-        with contextlib.suppress(Error):
-            if (
-                gently
-                and self.pool.is_idle
-                and not self.pool.has_ended
-                and self.pool.wait(_core.ALL_READY, 0)
-            ):
-                self._patience = _TIME_TO_LEAVE
-                self.pool.command(_core.CLOSE)
+        if gently and self.pool.dismiss():
+            self._patience = _TIME_TO_LEAVE
         text = f"the {self._words[0]} was terminated before this had finished"
-        self._end(functools.partial(PoolEnded, text))
+        self.pool.end(functools.partial(PoolEnded, text), False, ReplyPickler)
         self.join()
 
     def join(self) -> None:
@@ -163,19 +147,16 @@ class Crew:
 
     def let_go(self) -> None:
         """For a face that has been dropped: what it was given is still finished."""
-        with contextlib.suppress(Error):
-            if not self.pool.is_idle:
-                return self.pool.command(_core.CLOSE)
-        self.terminate()
+        if not self.pool.close_if_busy():
+            self.terminate()
 
     def _end_at_exit(self) -> None:
         with contextlib.suppress(Error):
-            count, methods = self.caller.list_unfinished()
+            count, names = self.caller.list_unfinished()
             if count:
-                names = {number: name for name, number in self.caller.method_names.items()}
-                cut_off = sorted({names.get(number, "a call") for number in methods})
                 output.warn(
                     f"cump: the program has ended, which cuts off {count} unfinished future(s): "
-                    f"{', '.join(cut_off[:10])}. Wait for them, or use the {self._words[0]} in a `with` block"
+                    f"{', '.join(sorted(names)[:10])}. "
+                    f"Wait for them, or use the {self._words[0]} in a `with` block"
                 )
         self.terminate()

@@ -53,14 +53,6 @@ def failure_of(task: _core.Task | _core.Pool, state: int, name: str) -> BaseExce
     return died(f"while running {name}, {worker} {death}", death)
 
 
-class Inputs:
-    device: int | None = None  # Where a worker wants the tensors of the futures among a task's arguments.
-
-
-def _input(*future: Any) -> Any:
-    return _core.open_input(Inputs.device, *future)
-
-
 class TaskFuture(_core.Future, LazyFuture[_T], Waitable, Deferred):
     def __await__(self) -> Generator[Any, None, _T]:
         """Cancelling the wait cancels the task, if it has not started or is an actor's `async def`."""
@@ -76,7 +68,7 @@ class TaskFuture(_core.Future, LazyFuture[_T], Waitable, Deferred):
         return self.result()  # type: ignore[no-any-return]
 
     def _reduce_to_result(self) -> tuple[Any, ...]:
-        return _input, self._become_input()
+        return _core.open_input, self._become_input()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a future can be an argument of another call; to keep its value, use result()")

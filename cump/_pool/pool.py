@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import math
 import operator
 import os
@@ -21,7 +22,7 @@ from cump._pool.crew import Crew
 from cump._pool.futures import TaskFuture
 from cump._pool.results import AsyncResult, Callback, IMapIterator, MapResult, progress_bar
 from cump._process import gpu, settings
-from cump._process.process import SupervisedProcess
+from cump._process.process import SupervisedProcess, start_supervised
 
 _T = TypeVar("_T")
 _P = TypeVar("_P", bound="Pool")
@@ -50,6 +51,7 @@ class Pool:
 
     _share: ClassVar[bool | None] = None
     _reply_pickler: ClassVar[type[ReplyPickler]] = ReplyPickler
+    _start_worker = staticmethod(functools.partial(start_supervised, "PoolWorker"))
 
     def __init__(
         self,
@@ -86,24 +88,13 @@ class Pool:
         start, pickler = self._start_worker, self._reply_pickler
 
         def launch(place: settings.Settings, handle: _core.Worker, version: int) -> SupervisedProcess:
-            return start(
-                place, worker.serve, (worker.Worker(handle, place.device == settings.HOST, pickler), *work)
-            )
+            runner = _core.Runner(handle, place.device == settings.HOST, pickler)
+            return start(place, worker.serve, (runner, *work))
 
         words = ("pool", "worker", "task_timeout")
         self._crew = Crew(plan, launch, words, "Pool", settings.retries(retries), self._task_timeout)
         self._crew.caller.share, self._crew.caller.keeps_order = self._share, False
         Finalize(self, self._crew.let_go)
-
-    @staticmethod
-    def _start_worker(
-        placement: settings.Settings, target: Callable[..., None], args: tuple[Any, ...]
-    ) -> SupervisedProcess:
-        process = SupervisedProcess(
-            placement, target, args, name=f"PoolWorker-{placement.index}", daemon=True
-        )
-        process.start()
-        return process
 
     @property
     def _pool(self) -> list[SupervisedProcess]:
@@ -148,19 +139,19 @@ class Pool:
         kwds: Mapping[str, Any] | None = None,
         callback: Callback = None,
         error_callback: Callback = None,
-    ) -> AsyncResult:
+    ) -> AsyncResult[Any]:
         future = self._caller().submit_call(func, *_call(args, kwds), 0)
         return AsyncResult([future], False, callback, error_callback)
 
     def _map(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., _T],
         iterable: Iterable[Any],
         is_starred: bool,
         chunksize: int | None,
         progress: bool,
         callbacks: tuple[Callback, Callback] = (None, None),
-    ) -> MapResult:
+    ) -> MapResult[_T]:
         with _core.Feed(self._caller(), func, is_starred) as feed:
             items = list(iterable)
             if chunksize is None or not items:
@@ -201,7 +192,7 @@ class Pool:
         chunksize: int | None = None,
         callback: Callback = None,
         error_callback: Callback = None,
-    ) -> MapResult:
+    ) -> MapResult[Any]:
         return self._map(func, iterable, False, chunksize, False, (callback, error_callback))
 
     def starmap_async(
@@ -211,7 +202,7 @@ class Pool:
         chunksize: int | None = None,
         callback: Callback = None,
         error_callback: Callback = None,
-    ) -> MapResult:
+    ) -> MapResult[Any]:
         return self._map(func, iterable, True, chunksize, False, (callback, error_callback))
 
     def _imap(

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from cump import _core
 
+_T = TypeVar("_T")
 Callback = Callable[[Any], object] | None
 
 
-class AsyncResult(_core.Result):
+class AsyncResult(_core.Result[_T]):
     """As multiprocessing's. With a callback, it is ready once that has run."""
 
 
-class MapResult(AsyncResult):
+class MapResult(AsyncResult[list[_T]]):
     """Ready once every chunk has ended, with the error of the first that failed, if any."""
 
 

@@ -85,6 +85,15 @@ def drain() -> None:
         _relay.drain()
 
 
+def flush() -> None:
+    """Pass on what this worker has printed."""
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105 (this is on every task's path)
+            stream.flush()
+        except (AttributeError, OSError, ValueError):
+            pass
+
+
 def warn(text: str) -> None:
     """Write a line to standard error, if there still is one."""
     with contextlib.suppress(OSError, ValueError, AttributeError):

@@ -102,6 +102,14 @@ class SupervisedProcess(Process):
         return popen.death()
 
 
+def start_supervised(
+    name: str, placement: settings.Settings, target: Callable[..., object], args: Iterable[Any]
+) -> SupervisedProcess:
+    process = SupervisedProcess(placement, target, args, name=f"{name}-{placement.index}", daemon=True)
+    process.start()
+    return process
+
+
 _exit_hook: tuple[int, processes.Finalize[Any]] | None = None
 
 

@@ -111,11 +111,7 @@ class PackedError(NamedTuple):
     message: str
     traceback: str
     parts: _Parts
-    note: str = ""
-
-    def noting(self, note: str) -> PackedError:
-        """With a line that says what the worker was doing."""
-        return PackedError(*self[:-1], note)
+    note: str  # A line that says what the worker was doing.
 
     def unpack(self) -> BaseException:
         """Rebuild the exception, with its traceback in the worker as its cause."""
@@ -157,7 +153,7 @@ class PackedError(NamedTuple):
         return Exception(self.message)
 
 
-def pack(error: BaseException) -> PackedError:
+def pack(error: BaseException, note: str = "") -> PackedError:
     parts = _Parts([])
     return PackedError(
         whole=parts.dump(error),
@@ -168,6 +164,7 @@ def pack(error: BaseException) -> PackedError:
         message=_text(str, error),
         traceback="".join(traceback.format_exception(error)),
         parts=parts,
+        note=note,
     )
 
 

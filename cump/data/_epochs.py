@@ -14,7 +14,6 @@ from cump import _core
 from cump._compat import torch_loader
 from cump._compat.processes import Finalize
 from cump._errors import Error
-from cump._pool import worker as workers
 from cump._pool.crew import Crew
 from cump._pool.futures import died, failure_of
 from cump._process import output, settings
@@ -78,9 +77,9 @@ class _Starter:
             raise died(f"{name} {death}{self.advice}", death)
         # A replacement has seeds of its own, or it would repeat the augmentations of the worker before it.
         identity = (place.index, place.index + starts * place.count, self.epoch)
-        worker = workers.Worker(handle, False, _worker.BatchPickler)
+        runner = _core.Runner(handle, False, _worker.BatchPickler)
         with _worker.interrupts_held() if self._method == "fork" else contextlib.nullcontext():
-            process = start_worker(self._method, place, _worker.serve, (worker, self._recipe, *identity))
+            process = start_worker(self._method, place, _worker.serve, (runner, self._recipe, *identity))
         self.starts[place.index] += 1
         return process
 

@@ -14,8 +14,8 @@ import torch
 
 from cump import _core
 from cump._compat import torch_loader
-from cump._pool import worker as workers
-from cump._process import remote
+from cump._pool.worker import until_dismissed
+from cump._process import output, remote
 from cump._transport.memory import with_room
 from cump._transport.pickling import MessagePickling
 from cump.multiprocessing import _collate
@@ -77,21 +77,21 @@ class _Loading:
             self._fetch = _exhausted
             return ()
 
-    def run_one(self, worker: workers.Worker) -> None:
-        task = worker.handle.take(None, 0)
+    def run_one(self, runner: _core.Runner) -> None:
+        task = runner.handle.take(None, 0)
         assert task
         indices = None
         try:
             epoch, indices = task.open_call(None)
             batch = self.load(epoch, indices)
-            workers.flush_output()
+            output.flush()
             with_room(task.send, batch, _core.RETURNED, BatchPickler)
         except Exception as error:
             where = f"in the DataLoader's worker {self._index}"
             if not self._recipe.is_iterable:
                 where += f", while it loaded {describe(indices)}"
-            workers.flush_output()
-            task.send(remote.pack(error).noting(where), _core.RAISED, BatchPickler)
+            output.flush()
+            task.send(remote.pack(error, where), _core.RAISED, BatchPickler)
 
 
 def _exhausted(indices: object) -> None:
@@ -109,14 +109,14 @@ def interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def serve(worker: workers.Worker, recipe: torch_loader.Recipe, *identity: Any) -> None:
+def serve(runner: _core.Runner, recipe: torch_loader.Recipe, *identity: Any) -> None:
     gc.freeze()  # A fork has the trainer's garbage, and would abort if it freed a CUDA tensor there.
     signal.signal(signal.SIGINT, lambda *_: None)  # The trainer has it too, and decides.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's own handler.
     torch_loader.always_stack_with(_collate.stack)
     loading = _Loading(recipe, *identity)
-    worker.become_ready()
-    with workers.until_dismissed():
+    runner.become_ready()
+    with until_dismissed():
         while True:
-            loading.run_one(worker)
+            loading.run_one(runner)

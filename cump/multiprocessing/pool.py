@@ -35,7 +35,7 @@ class Pool(pool.Pool):
         context: BaseContext | None = None,
     ) -> None:
         method = context.get_start_method() if context else _method.chosen
-        self._start_worker = functools.partial(start_worker, method)  # type: ignore[method-assign]
+        self._start_worker = functools.partial(start_worker, method)
         super().__init__(processes, initializer, initargs, maxtasksperchild)
         self._crew.caller.pickler = _pickling.ForkedTaskPickler if method == "fork" else _pickling.TaskPickler
 

@@ -260,21 +260,25 @@ static PyObject *failed(PyObject *self, PyObject *args)
                                   Py_NewRef(error));
 }
 
-/* -> how many futures are unfinished, and the numbers of the first ones' methods */
+/* -> how many futures are unfinished, and the names of the first ones' methods */
 static PyObject *list_unfinished(PyObject *self, PyObject *unused)
 {
     (void)unused;
     struct cump_pool pool = {0};
     uint32_t methods[MOST_NAMES];
     int count = cump_py_pool_read(caller_of(self)->pool, &pool, methods, MOST_NAMES);
-    PyObject *numbers = count < 0 ? NULL : PySet_New(NULL);
-    for (int i = 0; numbers && i < count; i++) {
-        PyObject *number = PyLong_FromUnsignedLong(methods[i]);
-        if (!number || PySet_Add(numbers, number) < 0)
-            Py_CLEAR(numbers);
-        Py_XDECREF(number);
+    PyObject *known = count < 0 ? NULL : PyDict_Keys(caller_of(self)->method_names);
+    PyObject *names = known ? PySet_New(NULL) : NULL;
+    for (int i = 0; names && i < count; i++) {
+        bool is_known = methods[i] > 0 && methods[i] <= PyList_GET_SIZE(known);
+        PyObject *name =
+            is_known ? PySequence_GetItem(known, methods[i] - 1) : PyUnicode_FromString("a call");
+        if (!name || PySet_Add(names, name) < 0)
+            Py_CLEAR(names);
+        Py_XDECREF(name);
     }
-    return numbers ? Py_BuildValue("(KN)", pool.unfinished_futures, numbers) : NULL;
+    Py_XDECREF(known);
+    return names ? Py_BuildValue("(KN)", pool.unfinished_futures, names) : NULL;
 }
 
 static PyObject *check_open_method(PyObject *self, PyObject *unused)

@@ -8,13 +8,17 @@
 #include "python/module.h"
 
 extern PyType_Spec cump_pool_spec, cump_mailbox_spec, cump_worker_spec, cump_task_spec, cump_supervisor_spec,
-    cump_caller_spec, cump_future_spec, cump_result_spec, cump_feed_spec, cump_reader_spec;
+    cump_caller_spec, cump_future_spec, cump_result_spec, cump_feed_spec, cump_reader_spec, cump_runner_spec;
 extern PyMethodDef cump_pool_functions[], cump_future_functions[];
 
 /* handles.c. Those that return an int return -1 with an exception. */
 
 /* A task's state, which is an unfinished one if the deadline passes. */
 int cump_py_task_await(PyObject *task, int64_t deadline);
+
+/* A worker's next task of `method`, or of any if that is 0. None if the deadline passes. */
+PyObject *cump_py_task_take(PyObject *worker, uint32_t method, int64_t deadline);
+
 int cump_py_command(PyObject *handle, enum cump_pool_command command);
 int cump_py_pool_flags(PyObject *handle);
 PyObject *cump_py_mailbox_new(PyObject *pool, enum cump_mailbox_use use);
@@ -100,7 +104,7 @@ PyObject *cump_py_result_of(PyObject *task, PyObject *name, PyObject *device);
 struct cump_py_caller {
     struct cump_py_base base;
     PyObject *pool, *mailboxes, *on_host, *notifier, *future_type, *pickler, *share, *refusal;
-    PyObject *method_names; /* dict: a number for each, by which an exit names the futures that it cuts off */
+    PyObject *method_names; /* dict: each one's number, counting from 1, for naming the futures at an exit */
     PyObject *own;          /* its mailbox */
     PyObject *unordered;    /* one in which no task waits for a future; under the object's lock */
     uint64_t inputs_seen;   /* the state's inputs_sent when that was made */

@@ -318,19 +318,23 @@ static PyObject *become_input(PyObject *self, PyObject *unused)
                         future->error ? future->error : Py_None);
 }
 
-/* open_input(device, task, name, value, error): what became an input, for the worker that needs it. */
+/* open_input(task, name, value, error): what became an input, for the worker that needs it. */
 static PyObject *open_input(PyObject *module, PyObject *args)
 {
-    PyObject *device = NULL;
+    struct cump_state *state = PyModule_GetState(module);
     PyObject *task = NULL;
     PyObject *name = NULL;
     PyObject *value = NULL;
     PyObject *error = NULL;
-    if (!PyArg_UnpackTuple(args, "open_input", 5, 5, &device, &task, &name, &value, &error))
+    if (!PyArg_UnpackTuple(args, "open_input", 4, 4, &task, &name, &value, &error))
         return NULL;
-    if (Py_IS_TYPE(task, ((struct cump_state *)PyModule_GetState(module))->task_type))
-        return cump_py_result_of(task, name, device);
-    return error == Py_None ? Py_NewRef(value) : cump_py_raise(Py_NewRef(error));
+    if (!Py_IS_TYPE(task, state->task_type))
+        return error == Py_None ? Py_NewRef(value) : cump_py_raise(Py_NewRef(error));
+    PyObject *device =
+        CUMP_LOAD(state->wants_inputs_on_host) ? PyLong_FromLong(CUMP_HOST) : Py_NewRef(Py_None);
+    value = device ? cump_py_result_of(task, name, device) : NULL;
+    Py_XDECREF(device);
+    return value;
 }
 
 PyMethodDef cump_future_functions[] = {{"open_input", open_input, METH_VARARGS, NULL}, {0}};

@@ -6,20 +6,20 @@ static PyObject *handle_or_raise(struct cump_state *state, int status, struct cu
     return status < 0 ? cump_raise(state, status, NULL) : cump_py_handle_new(state, lease);
 }
 
-/* new_pool(size, retries, max_pending, timeout in ns, label) */
+/* new_pool(size, retries, max_pending, timeout, label). A limit of 0 is none. */
 static PyObject *new_pool(PyObject *module, PyObject *args)
 {
     struct cump_call call = CUMP_CALL_FOREVER;
     struct cump_pool_options options = {0};
     struct cump_lease *lease = NULL;
     unsigned long long max_pending = 0;
-    long long timeout = 0;
+    double seconds = 0;
     const char *label = NULL;
     int status;
-    if (!PyArg_ParseTuple(args, "IIKLy", &options.size, &options.retries, &max_pending, &timeout, &label))
+    if (!PyArg_ParseTuple(args, "IIKdy", &options.size, &options.retries, &max_pending, &seconds, &label))
         return NULL;
     options.max_pending = max_pending;
-    options.timeout = timeout;
+    options.timeout = seconds > 0 ? (int64_t)CUMP_MAX(CUMP_MIN(seconds, 1e9) * CUMP_SECOND, 1) : 0;
     (void)snprintf(options.label, sizeof options.label, "%s", label);
     CUMP_RUN(&call, status, cump_pool_new(&options, &lease, &call.wait));
     return handle_or_raise(PyModule_GetState(module), status, lease);
@@ -72,6 +72,18 @@ static PyObject *send_message(PyObject *self, PyObject *const *args, Py_ssize_t 
     struct cump_outgoing address = {.attach = cump_pool_attach, .context = &addressee, .must_land = true};
     struct cump_py_packing packing = {Py_None, Py_None, args[2], count == 4 ? args[3] : NULL};
     return cump_py_send(state, args[0], packing, &address, &call) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+/* end(make_error, has_failed, pickler) ends a pool, even if there is no room for the message that says why.
+ */
+static PyObject *end_pool(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    struct cump_state *state = cump_state_of(self);
+    if (cump_py_discard(send_message(self, args, count)) < 0 &&
+        (PyErr_ExceptionMatches(state->DomainError) || PyErr_ExceptionMatches(state->OutOfMemoryError) ||
+         PyErr_ExceptionMatches(PyExc_OSError)))
+        PyErr_Clear();
+    return cump_py_command_to_tidy(self, CUMP_DO_END) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *open_message(PyObject *self, PyObject *device)
@@ -155,13 +167,52 @@ static PyObject *get_flag(PyObject *self, void *mask)
     return flags < 0 ? NULL : PyBool_FromLong(flags & (long)mask);
 }
 
+static bool is_idle(const struct cump_pool *pool)
+{
+    return pool->unfinished == 0 && pool->feeders == 0;
+}
+
+static bool is_busy(const struct cump_pool *pool)
+{
+    return !is_idle(pool);
+}
+
+static bool can_be_dismissed(const struct cump_pool *pool)
+{
+    return is_idle(pool) && !(pool->flags & CUMP_POOL_ENDED) && pool->ready_workers == pool->options.size;
+}
+
+/* Says whether it has closed the pool. One whose domain has ended is past that. */
+static PyObject *close_if(PyObject *self, bool (*condition)(const struct cump_pool *pool))
+{
+    struct cump_pool pool = {0};
+    bool is_closed = cump_py_pool_read(self, &pool, NULL, 0) == 0 && condition(&pool) &&
+                     cump_py_command(self, CUMP_DO_CLOSE) == 0;
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(cump_state_of(self)->DomainError))
+        PyErr_Clear();
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_closed);
+}
+
+/* Lets the workers exit by themselves, if all are waiting for a task. */
+static PyObject *dismiss(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return close_if(self, can_be_dismissed);
+}
+
+static PyObject *close_if_busy(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return close_if(self, is_busy);
+}
+
 static PyObject *get_is_idle(PyObject *self, void *closure)
 {
     (void)closure;
     struct cump_pool pool = {0};
     if (cump_py_pool_read(self, &pool, NULL, 0) < 0)
         return NULL;
-    return PyBool_FromLong(pool.unfinished == 0 && pool.feeders == 0);
+    return PyBool_FromLong(is_idle(&pool));
 }
 
 static int read_optional(struct cump_state *state, PyObject *object, PyTypeObject *type,
@@ -208,23 +259,29 @@ static PyObject *submit(PyObject *self, PyObject *const *args, Py_ssize_t count)
     return NULL;
 }
 
-/* take(timeout, method) -> Task, or None if the time runs out */
-static PyObject *take(PyObject *self, PyObject *const *args, Py_ssize_t count)
+PyObject *cump_py_task_take(PyObject *worker, uint32_t method, int64_t deadline)
 {
-    struct cump_state *state = cump_state_of(self);
+    struct cump_state *state = cump_state_of(worker);
+    struct cump_lease *lease = cump_py_lease(state, worker);
     struct cump_lease *task = NULL;
-    struct cump_call call;
+    struct cump_call call = {.wait.deadline = deadline};
     int status;
-    if (count != 2)
-        return PyErr_Format(PyExc_TypeError, "take takes a timeout and a method");
-    uint32_t method = (uint32_t)PyLong_AsLong(args[1]);
-    struct cump_lease *worker = PyErr_Occurred() ? NULL : cump_py_lease(state, self);
-    if (!worker || cump_call_prepare(&call, args[0]) < 0)
+    if (!lease)
         return NULL;
-    CUMP_RUN(&call, status, cump_task_take(worker, method, &task, &call.wait));
+    CUMP_RUN(&call, status, cump_task_take(lease, method, &task, &call.wait));
     if (status == CUMP_TIMED_OUT && !PyErr_Occurred())
         Py_RETURN_NONE;
     return handle_or_raise(state, status, task);
+}
+
+/* take(timeout, method) */
+static PyObject *take(PyObject *self, PyObject *args)
+{
+    int64_t deadline = 0;
+    unsigned method = 0;
+    if (!PyArg_ParseTuple(args, "O&I", cump_py_to_deadline, &deadline, &method))
+        return NULL;
+    return cump_py_task_take(self, method, deadline);
 }
 
 int cump_py_task_await(PyObject *task, int64_t deadline)
@@ -302,7 +359,9 @@ static PyObject *get_word(PyObject *self, void *field)
                                       .slots = kind##_slots}
 
 static PyMethodDef pool_methods[] = {COMMON_METHODS,
-                                     {"send", CUMP_FAST(send_message), NULL},
+                                     {"end", CUMP_FAST(end_pool), NULL},
+                                     {"dismiss", dismiss, METH_NOARGS, NULL},
+                                     {"close_if_busy", close_if_busy, METH_NOARGS, NULL},
                                      {"open", open_message, METH_O, NULL},
                                      {"wait", await_milestone, METH_VARARGS, NULL},
                                      {"new_mailbox", new_mailbox, METH_NOARGS, NULL},
@@ -321,7 +380,7 @@ static PyGetSetDef mailbox_properties[] = {ID, WORD("version", cump_mailbox, ver
 HANDLE_TYPE(mailbox, "Mailbox");
 
 static PyMethodDef worker_methods[] = {
-    COMMON_METHODS, {"send", CUMP_FAST(send_message), NULL}, {"take", CUMP_FAST(take), NULL}, {0}};
+    COMMON_METHODS, {"send", CUMP_FAST(send_message), NULL}, {"take", take, METH_VARARGS, NULL}, {0}};
 static PyGetSetDef worker_properties[] = {ID, {0}};
 HANDLE_TYPE(worker, "Worker");
 
