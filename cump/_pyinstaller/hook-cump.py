@@ -10,4 +10,4 @@ _ADAPTERS = _PACKAGE.glob("_transport/frameworks/[a-z]*.py")
 binaries = [(str(_PACKAGE / "cump-keeper"), "cump")]
 hiddenimports = ["cump._process.server", *(f"cump._transport.frameworks.{path.stem}" for path in _ADAPTERS)]
 # These are bundled only if the program imports them itself.
-excludedimports = ["IPython", "cupy", "jax", "ray", "torch"]
+excludedimports = ["IPython", "cupy", "jax", "pyarrow", "ray", "torch"]
