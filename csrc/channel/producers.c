@@ -1,5 +1,7 @@
 #include "producers.h"
 
+#include <stdio.h>
+
 #include "queue.h"
 
 void cump_producer_presume(cump_ref hold)
@@ -101,10 +103,13 @@ int cump_producers_explain(const struct cump_queue *queue, uint64_t role)
             "the queue is empty, a process that fed it (pid %d) was killed or failed, and no other is left; "
             "see that process's exit code, and start another or stop reading",
             death.pid);
+    char pid[32] = "";
+    if (death.pid) /* a fork may be killed before it has said who it is */
+        (void)snprintf(pid, sizeof pid, " (pid %d)", death.pid);
     return CUMP_FAIL(
         CUMP_PRODUCER_DIED,
-        "the queue is empty, a process that was given it (pid %d) was killed or failed before it put "
-        "anything, "
-        "and no process is feeding it; see that process's exit code, and start another or stop reading",
-        death.pid);
+        "the queue is empty, a process that was given it%s was killed or failed before it put "
+        "anything, and no process is feeding it; see that process's exit code, and start another "
+        "or stop reading",
+        pid);
 }

@@ -1,6 +1,7 @@
 #include "lease.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -305,6 +306,36 @@ void cump_leases_set_fork_role(uint64_t role)
     fork_role = role;
 }
 
+/* Between a fork that is given a role and its claim, which the keeper needs in order to tell terminate() from
+ * a kill. SIGTERM is held back meanwhile, so a child that ends without a claim has failed. */
+static _Thread_local struct {
+    bool is_due;
+    sigset_t former_mask;
+} claim;
+
+static void hold_back_termination(void)
+{
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    claim.is_due = pthread_sigmask(SIG_BLOCK, &signals, &claim.former_mask) == 0;
+}
+
+static void allow_termination(void)
+{
+    if (claim.is_due)
+        pthread_sigmask(SIG_SETMASK, &claim.former_mask, NULL);
+    claim.is_due = false;
+}
+
+void cump_leases_claim_fork(void)
+{
+    struct cump_wait wait = {.deadline = CUMP_FOREVER};
+    if (claim.is_due)
+        cump_member_enter(&wait); /* its first call meets any error again */
+    allow_termination();
+}
+
 static int take_child_hold(cump_ref child, struct cump_lease *lease)
 {
     cump_ref target = (cump_ref)lease->object;
@@ -342,6 +373,8 @@ static void prepare_fork(void)
     for (struct cump_lease *lease = leases.first; lease && !leases.child; lease = lease->next)
         if (is_inherited(lease) && lease->base)
             try_retain(lease);
+    if (leases.child && fork_role)
+        hold_back_termination();
     fork_role = 0;
     errno = saved_errno;
 }
@@ -350,6 +383,7 @@ static void resume_parent(void)
 {
     pthread_mutex_unlock(&leases.lock);
     cump_member_resume_parent();
+    allow_termination();
 }
 
 static void resume_child(void)

@@ -98,4 +98,7 @@ int cump_leases_guard_forks(void);
 /* Says what the child of this thread's next fork is started with. */
 void cump_leases_set_fork_role(uint64_t role);
 
+/* The child of such a fork must call this as it starts. */
+void cump_leases_claim_fork(void);
+
 #endif

@@ -158,6 +158,14 @@ static PyObject *give_to_fork(PyObject *module, PyObject *const *args, Py_ssize_
     Py_RETURN_NONE;
 }
 
+static PyObject *claim_fork(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    cump_leases_claim_fork();
+    Py_RETURN_NONE;
+}
+
 /* bind_stand_in(stand-in, pid, is_worker) */
 static PyObject *bind_stand_in(PyObject *module, PyObject *args)
 {
@@ -350,6 +358,7 @@ PyMethodDef cump_domain_functions[] = {
     {"exists", exists, METH_O, NULL},
     {"new_stand_in", new_stand_in, METH_O, NULL},
     {"give_to_fork", CUMP_FAST(give_to_fork), NULL},
+    {"claim_fork", claim_fork, METH_NOARGS, NULL},
     {"bind_stand_in", bind_stand_in, METH_VARARGS, NULL},
     {"announce", announce, METH_VARARGS, NULL},
     {"finish", finish, METH_NOARGS, NULL},

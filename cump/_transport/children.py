@@ -71,4 +71,4 @@ def _before_fork() -> None:
 
 
 def install() -> None:
-    os.register_at_fork(before=_before_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_core.claim_fork)

@@ -1,7 +1,9 @@
 """ProducerDied reaches the readers whom a death leaves waiting, and no others."""
 
 import multiprocessing
+import os
 import queue
+import re
 import signal
 import types
 
@@ -12,6 +14,7 @@ from tests.support.processes import PATIENCE, Children, die, in_fresh_interprete
 from tests.transport.common import ask, assert_plainly_empty
 
 KILLED = -signal.SIGKILL
+KERNEL_KEEPS_EXIT_STATUS = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)
 
 global_queue = None
 
@@ -75,6 +78,42 @@ def test_a_replacement_counts_from_its_start_however_it_was_given_the_queue_and_
             assert_plainly_empty(q)
             replacement.kill()
             replacement.join()
+            with pytest.raises(cump.ProducerDied):
+                q.get(timeout=10)
+
+
+def report_and_idle(pipe, q):
+    pipe.send(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+    sleep_forever()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+@in_fresh_interpreter
+def test_a_fork_that_never_called_cump_and_is_reaped_before_the_keeper_looks_is_judged_alike(is_killed):
+    q, keeper = cump.Queue(), cump.stats()["keeper_pid"]
+    with Children() as children:
+        process, pipe = children.converse(report_and_idle, q, method="fork")
+        assert pipe.recv() == signal.pthread_sigmask(signal.SIG_BLOCK, ()) == set()
+        pid = process.pid
+        os.kill(keeper, signal.SIGSTOP)
+        process.kill() if is_killed else process.terminate()
+        process.join(PATIENCE)
+        os.kill(keeper, signal.SIGCONT)
+    if is_killed:
+        with pytest.raises(cump.ProducerDied, match=f"pid {pid}"):
+            q.get(timeout=10)
+    elif KERNEL_KEEPS_EXIT_STATUS:
+        assert_plainly_empty(q)
+
+
+@in_fresh_interpreter
+def test_a_fork_that_is_killed_as_it_starts_is_reported():
+    with Children() as children:
+        for _ in range(30):
+            q = cump.Queue()
+            process = children.start(idle, q, method="fork")
+            process.kill()
+            process.join(PATIENCE)
             with pytest.raises(cump.ProducerDied):
                 q.get(timeout=10)
 
