@@ -66,12 +66,12 @@
     X(Tensor)           \
     X(from_dlpack)
 
-#define CUMP_NAMES(X)                                                                                  \
-    X(dtype)                                                                                           \
-    X(requires_grad)                                                                                   \
-    X(untyped_storage)                                                                                 \
-    X(_cdata) X(is_leaf) X(is_drop_in) X(acquire) X(release) X(append) X(popleft) X(open) X(open_copy) \
-        X(submit) X(send)
+#define CUMP_NAMES(X)  \
+    X(dtype)           \
+    X(requires_grad)   \
+    X(untyped_storage) \
+    X(_cdata)          \
+    X(is_leaf) X(is_drop_in) X(acquire) X(release) X(append) X(popleft) X(open) X(open_copy) X(submit) X(send)
 
 #define CUMP_OBJECT_FIELD(name) PyObject *name;
 struct cump_state {

@@ -1,0 +1,89 @@
+"""Futures, results and iterators keep nothing for too long, and threads can share them."""
+
+import collections
+import gc
+import sys
+import weakref
+
+import pytest
+
+import cump
+from tests.support.processes import PATIENCE
+from tests.transport.common import in_thread
+
+
+class Thing:
+    pass
+
+
+def fail_for_odd(number):
+    if number % 2:
+        raise KeyError(number)
+    return number
+
+
+def use_every_method(pool, function, argument):
+    assert pool.apply(function, (argument,), {"key": None}) == 1
+    assert pool.submit(abs, pool.submit_to(0, function, argument)).result(PATIENCE) == 1
+    assert pool.map_async(function, [argument] * 3, 2, len).get(PATIENCE) == [1] * 3
+    for method in (pool.imap, pool.imap_unordered):
+        assert list(method(function, [argument] * 3, 2)) == [1] * 3
+        with pytest.raises(TypeError):
+            list(method(function, [None]))
+    assert isinstance(pool.submit(function, (number for number in argument)).exception(), TypeError)
+    with pytest.raises(TypeError):
+        pool.map_async(function, [None], 1, id, id).get(PATIENCE)
+
+
+def test_calls_leave_no_reference_behind_in_the_caller_or_the_worker():
+    def objects():
+        gc.collect()
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+        return sys.getallocatedblocks()
+
+    rounds, argument = 100, [1, 2]
+    before = sys.getrefcount(argument)
+    with cump.Pool(1) as pool:
+        counts = []
+        for _ in range(2):
+            for _ in range(rounds):
+                use_every_method(pool, min, argument)
+            counts.append((pool.apply(objects), objects()))
+    gc.collect()
+    assert sys.getrefcount(argument) == before
+    assert all(later - earlier < rounds for earlier, later in zip(*counts, strict=True)), counts
+
+
+@pytest.mark.parametrize("kind", ["future", "result", "map"])
+def test_a_value_that_refers_to_its_holder_is_collected(kind):
+    with cump.Pool(1) as pool:
+        holder, read = {
+            "future": lambda: (pool.submit(Thing), lambda future: future.result()),
+            "result": lambda: (pool.apply_async(Thing), lambda result: result.get()),
+            "map": lambda: (pool.starmap_async(Thing, [()]), lambda result: result.get()[0]),
+        }[kind]()
+        value = read(holder)
+    value.holder = holder
+    references = weakref.ref(value), weakref.ref(holder)
+    del value, holder
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+@pytest.mark.parametrize("method", ["imap", "imap_unordered"])
+def test_threads_that_share_an_imap_get_each_value_and_each_error_once(method):
+    def read():
+        seen = []
+        while True:
+            try:
+                seen.append(results.next(PATIENCE))
+            except KeyError as error:
+                seen.append(error.args[0])
+            except StopIteration:
+                return seen
+
+    with cump.Pool(2) as pool:
+        results = getattr(pool, method)(fail_for_odd, range(600))
+        readers = [in_thread(read) for _ in range(4)]
+        seen = collections.Counter(number for reader in readers for number in reader.result(PATIENCE))
+    assert seen == collections.Counter(range(600))
