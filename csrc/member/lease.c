@@ -309,23 +309,32 @@ void cump_leases_set_fork_role(uint64_t role)
 /* Between a fork that is given a role and its claim, which the keeper needs in order to tell terminate() from
  * a kill. SIGTERM is held back meanwhile, so a child that ends without a claim has failed. */
 static _Thread_local struct {
-    bool is_due;
-    sigset_t former_mask;
+    bool is_due, has_blocked;
 } claim;
 
-static void hold_back_termination(void)
+/* Says whether it was blocked before. */
+static bool mask_termination(int how)
 {
     sigset_t signals;
+    sigset_t former;
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
-    claim.is_due = pthread_sigmask(SIG_BLOCK, &signals, &claim.former_mask) == 0;
+    return pthread_sigmask(how, &signals, &former) == 0 && sigismember(&former, SIGTERM);
+}
+
+static void expect_claim(void)
+{
+    struct sigaction action;
+    bool is_fatal = sigaction(SIGTERM, NULL, &action) == 0 && action.sa_handler == SIG_DFL;
+    claim.has_blocked = is_fatal && !mask_termination(SIG_BLOCK);
+    claim.is_due = true;
 }
 
 static void allow_termination(void)
 {
-    if (claim.is_due)
-        pthread_sigmask(SIG_SETMASK, &claim.former_mask, NULL);
-    claim.is_due = false;
+    if (claim.has_blocked)
+        mask_termination(SIG_UNBLOCK);
+    claim.is_due = claim.has_blocked = false;
 }
 
 void cump_leases_claim_fork(void)
@@ -374,7 +383,7 @@ static void prepare_fork(void)
         if (is_inherited(lease) && lease->base)
             try_retain(lease);
     if (leases.child && fork_role)
-        hold_back_termination();
+        expect_claim();
     fork_role = 0;
     errno = saved_errno;
 }

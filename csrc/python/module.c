@@ -129,7 +129,6 @@ static int exec_module(PyObject *module)
         {&cump_future_spec, &state->future_type},
         {&cump_result_spec, &state->result_type},
         {&cump_feed_spec, &state->feed_type},
-        {&cump_reader_spec, &state->reader_type},
         {&cump_runner_spec, &state->runner_type},
     };
     for (size_t i = 0; i < COUNT(types); i++)

@@ -80,7 +80,7 @@ struct cump_state {
     PyObject *class_attribute, *qualified_name; /* "__class__" and "__qualname__" */
     PyTypeObject *handle_type, *span_type, *packer_type, *guard_type, *parcel_type, *wait_set_type;
     PyTypeObject *pool_type, *mailbox_type, *worker_type, *task_type, *supervisor_type;
-    PyTypeObject *caller_type, *future_type, *result_type, *feed_type, *reader_type, *runner_type;
+    PyTypeObject *caller_type, *future_type, *result_type, *feed_type, *runner_type;
     uint64_t inputs_sent;      /* how many times this process has pickled an unfinished future */
     bool wants_inputs_on_host; /* this worker sees no GPU, so futures among a task's arguments come there */
     bool has_sweeper, has_torch_cuda;

@@ -218,13 +218,13 @@ class Pool:
         bar = progress_bar(progress, len(iterable) if isinstance(iterable, Sized) else None)
         feed = _core.Feed(self._caller(), func, False)
         try:
-            reader = IMapIterator(feed, max(4 * self._processes, 16), is_ordered, bar)
+            feed.add_reader(max(4 * self._processes, 16), is_ordered, bar)
             work = (iterable, size, gpu.stream_setters())
             start_thread(threading.Thread(target=feed.run, args=work, name="cump-pool-feeder", daemon=True))
+            return IMapIterator(feed)
         except BaseException:
             feed.abandon()
             raise
-        return reader
 
     def imap(
         self,

@@ -19,8 +19,22 @@ class MapResult(AsyncResult[list[_T]]):
     """Ready once every chunk has ended, with the error of the first that failed, if any."""
 
 
-class IMapIterator(_core.FeedReader):
+class IMapIterator:
     """Reads its input only a window ahead of its own reader, so the input may be endless."""
+
+    def __init__(self, feed: _core.Feed) -> None:
+        self._feed = feed
+
+    def __iter__(self) -> IMapIterator:
+        return self
+
+    def __del__(self) -> None:
+        self._feed.lose_reader()
+
+    def next(self, timeout: float | None = None) -> Any:
+        return self._feed[timeout]
+
+    __next__ = next
 
 
 def run_chunk(function: Callable[..., Any], chunk: list[Any], is_starred: bool) -> list[Any]:

@@ -195,8 +195,8 @@ def serve(listener_fd):
     for module in PRELOADED:
         importlib.import_module(module)
     gc.freeze()
-    # Every child imports cump, which must not be compiled each time where bytecode is turned off.
-    sys.pycache_prefix, sys.dont_write_bytecode = os.environ["SIM_SERVER"], False
+    if sys.dont_write_bytecode:  # Every child imports cump, which must not be compiled each time.
+        sys.pycache_prefix, sys.dont_write_bytecode = os.environ["SIM_SERVER"], False
     # Orphans, the keeper among them, stay below this process, where a test's end can find them.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -10,7 +10,15 @@ import types
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE, Children, die, in_fresh_interpreter, sleep_forever, wait_until
+from tests.support.processes import (
+    PATIENCE,
+    Children,
+    die,
+    in_fresh_interpreter,
+    run_python,
+    sleep_forever,
+    wait_until,
+)
 from tests.transport.common import ask, assert_plainly_empty
 
 KILLED = -signal.SIGKILL
@@ -116,6 +124,23 @@ def test_a_fork_that_is_killed_as_it_starts_is_reported():
             process.join(PATIENCE)
             with pytest.raises(cump.ProducerDied):
                 q.get(timeout=10)
+
+
+def test_a_fork_hook_that_blocks_signals_for_a_moment_leaves_none_blocked_in_the_child():
+    program = """if True:
+        import functools, multiprocessing, os, signal
+        block, unblock = (
+            functools.partial(signal.pthread_sigmask, how, {signal.SIGINT, signal.SIGTERM})
+            for how in (signal.SIG_BLOCK, signal.SIG_UNBLOCK)
+        )
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=unblock)
+        import cump
+        q = cump.Queue()
+        report = lambda: q.put(signal.pthread_sigmask(signal.SIG_BLOCK, ()))
+        multiprocessing.get_context("fork").Process(target=report).start()
+        print(q.get())
+    """
+    assert run_python("-c", program).stdout == "set()\n"
 
 
 def put_one(q):

@@ -72,9 +72,13 @@ def test_ctrl_c_at_each_instant_of_each_call_leaves_results_callbacks_and_join_w
     in_thread(pool.join).result(PATIENCE / 3)
 
 
+@pytest.mark.parametrize("reader", [None, "next", "__next__"])
 @pytest.mark.parametrize("method", ["imap", "imap_unordered"])
-def test_a_loop_over_imap_can_go_on_after_ctrl_c_and_misses_nothing(method, monkeypatch):
+def test_a_loop_over_imap_can_go_on_after_ctrl_c_and_misses_nothing(method, reader, monkeypatch):
     def read():
+        for _ in range(4 if reader else 0):
+            value = getattr(results, reader)(timeout=PATIENCE)
+            seen.extend([value])
         for value in results:
             seen.extend([value])
 

@@ -3,6 +3,7 @@
 import collections
 import gc
 import sys
+import time
 import weakref
 
 import pytest
@@ -87,3 +88,22 @@ def test_threads_that_share_an_imap_get_each_value_and_each_error_once(method):
         readers = [in_thread(read) for _ in range(4)]
         seen = collections.Counter(number for reader in readers for number in reader.result(PATIENCE))
     assert seen == collections.Counter(range(600))
+
+
+def test_a_collection_that_lets_another_thread_read_an_imap_repeats_and_loses_nothing():
+    def give_way(phase, details):
+        time.sleep(0.0002)
+        junk.extend([set() for _ in range(12)])  # So that the next allocation starts another.
+
+    thresholds, junk = gc.get_threshold(), []
+    with cump.Pool(2) as pool:
+        results = pool.imap(abs, range(200))
+        try:
+            gc.callbacks.append(give_way)
+            gc.set_threshold(2, 10**6, 10**6)
+            readers = [in_thread(lambda: list(results)) for _ in range(4)]
+            seen = [number for reader in readers for number in reader.result(PATIENCE)]
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.callbacks.remove(give_way)
+    assert sorted(seen) == list(range(200))

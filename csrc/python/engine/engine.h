@@ -8,7 +8,7 @@
 #include "python/module.h"
 
 extern PyType_Spec cump_pool_spec, cump_mailbox_spec, cump_worker_spec, cump_task_spec, cump_supervisor_spec,
-    cump_caller_spec, cump_future_spec, cump_result_spec, cump_feed_spec, cump_reader_spec, cump_runner_spec;
+    cump_caller_spec, cump_future_spec, cump_result_spec, cump_feed_spec, cump_runner_spec;
 extern PyMethodDef cump_pool_functions[], cump_future_functions[];
 
 /* handles.c. Those that return an int return -1 with an exception. */

@@ -1,7 +1,6 @@
 /* Feed(caller, function, is_starred) sends a map's input in chunks, and keeps the pool open until it ends.
  *
- * For an imap it runs on a thread of its own, a window ahead of whoever sets the pace. FeedReader(feed,
- * window, is_ordered, bar) is the iterator at its other end.
+ * For an imap it runs on a thread of its own, a window ahead of whoever sets the pace.
  */
 #include "engine.h"
 
@@ -10,8 +9,10 @@ struct feed {
     struct cump_py_base base;
     struct cump_py_caller *caller;
     PyObject *feeder, *function, *name, *is_starred;
+    PyObject *bar; /* optional: tqdm's */
 
-    /* These are under the object's lock. */
+    /* These are under the object's lock. Nothing there may start a collection, whose finalizers could give
+     * the GIL to another thread. */
     PyObject *outcomes; /* deque: the futures of chunks, in the order in which they are read */
     PyObject *values;   /* deque: what is left of the chunk that is being read */
     Py_ssize_t awaited; /* the futures that will join `outcomes` as they finish */
@@ -19,12 +20,6 @@ struct feed {
     Py_ssize_t window;
     struct cump_condition news, room; /* for the reader, and for the feed's thread */
     bool is_ordered, is_read, is_abandoned, is_over;
-};
-
-struct reader {
-    struct cump_py_base base;
-    struct feed *feed;
-    PyObject *bar; /* optional: tqdm's */
 };
 
 static PyObject *new_feed(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -259,50 +254,29 @@ static PyObject *run(PyObject *self, PyObject *args)
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-static PyMethodDef feed_methods[] = {
-    {"send_all", send_all, METH_VARARGS, NULL}, {"run", run, METH_VARARGS, NULL},
-    {"abandon", abandon, METH_NOARGS, NULL},    {"__enter__", enter, METH_NOARGS, NULL},
-    {"__exit__", abandon, METH_VARARGS, NULL},  {0},
-};
-
-static PyType_Slot feed_slots[] = {
-    CUMP_BASE_SLOTS, {Py_tp_new, new_feed}, {Py_tp_methods, feed_methods}, {0}};
-
-PyType_Spec cump_feed_spec = {
-    .name = "cump._core.Feed",
-    .basicsize = sizeof(struct feed),
-    .flags = CUMP_BASE_FLAGS,
-    .slots = feed_slots,
-};
-
-static PyObject *new_reader(PyTypeObject *type, PyObject *args, PyObject *keywords)
+/* add_reader(window, is_ordered, bar), before it runs */
+static PyObject *add_reader(PyObject *self, PyObject *args)
 {
-    (void)keywords;
-    struct reader *reader = cump_py_base_new(type, sizeof *reader);
-    struct feed *feed = NULL;
+    struct feed *feed = (struct feed *)self;
     PyObject *bar = NULL;
-    Py_ssize_t window = 0;
     int is_ordered = 0;
-    if (!reader ||
-        !PyArg_ParseTuple(args, "O!npO", reader->base.state->feed_type, &feed, &window, &is_ordered, &bar)) {
-        Py_XDECREF(reader);
+    if (!PyArg_ParseTuple(args, "npO", &feed->window, &is_ordered, &bar))
         return NULL;
-    }
-    feed->window = window;
     feed->is_ordered = is_ordered;
-    reader->feed = (struct feed *)Py_NewRef(feed);
-    reader->bar = bar == Py_None ? NULL : Py_NewRef(bar);
-    return (PyObject *)reader;
+    Py_XSETREF(feed->bar, bar == Py_None ? NULL : Py_NewRef(bar));
+    Py_RETURN_NONE;
 }
 
 /* An iterator that was read and then dropped was broken out of. One that was never read is run for effect. */
-static void finalize_reader(PyObject *self)
+static PyObject *lose_reader(PyObject *self, PyObject *unused)
 {
-    struct feed *feed = ((struct reader *)self)->feed;
-    if (feed && CUMP_LOAD(feed->is_read)) {
+    (void)unused;
+    struct feed *feed = (struct feed *)self;
+    if (CUMP_LOAD(feed->is_read)) {
         CUMP_STORE(feed->is_abandoned, true);
         cump_condition_notify(&feed->room);
     }
+    Py_RETURN_NONE;
 }
 
 /* What a reader finds, at one instant. */
@@ -334,8 +308,10 @@ static int turn_to(struct feed *feed, struct cump_py_future *future)
     PyObject *first = PyObject_Length(feed->outcomes) > 0 ? PySequence_GetItem(feed->outcomes, 0) : NULL;
     is_first = first == (PyObject *)future;
     Py_XDECREF(first);
-    if (is_first && future->value)
-        cump_py_discard(PySequence_InPlaceConcat(feed->values, future->value));
+    Py_ssize_t count = is_first && future->value ? PyList_Size(future->value) : 0;
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++)
+        cump_py_discard(PyObject_CallMethodOneArg(feed->values, feed->base.state->append,
+                                                  PyList_GET_ITEM(future->value, i)));
     if (is_first && !PyErr_Occurred())
         PySequence_DelItem(feed->outcomes, 0);
     CUMP_UNLOCK_OBJECT()
@@ -384,28 +360,32 @@ static int await_news(struct feed *feed, uint32_t seen, bool is_quiet, int64_t d
 }
 
 /* Takes the value. If the bar raises, as under Ctrl-C, the value goes back and the loop can go on. */
-static PyObject *count_on_bar(const struct reader *reader, PyObject *value)
+static PyObject *count_on_bar(struct feed *feed, PyObject *value)
 {
-    if (!reader->bar || cump_py_discard(PyObject_CallMethod(reader->bar, "update", NULL)) == 0)
+    if (!feed->bar || cump_py_discard(PyObject_CallMethod(feed->bar, "update", NULL)) == 0)
         return value;
     PyObject *error = cump_py_take_error();
-    CUMP_LOCK_OBJECT(reader->feed)
-    cump_py_discard(PyObject_CallMethod(reader->feed->values, "appendleft", "(N)", value));
+    CUMP_LOCK_OBJECT(feed)
+    cump_py_discard(PyObject_CallMethod(feed->values, "appendleft", "(N)", value));
     CUMP_UNLOCK_OBJECT()
     return cump_py_raise_again(error);
 }
 
-static PyObject *read_value(const struct reader *reader, int64_t deadline)
+/* feed[timeout]. It is a subscript for the same reason as a queue's get: see handle.c. */
+static PyObject *read_value(PyObject *self, PyObject *timeout)
 {
-    struct feed *feed = reader->feed;
+    struct feed *feed = (struct feed *)self;
+    int64_t deadline = 0;
+    if (!cump_py_to_deadline(timeout, &deadline))
+        return NULL;
     CUMP_STORE(feed->is_read, true);
     for (int status = 0; status >= 0;) {
         uint32_t seen = CUMP_LOAD(feed->news.changes);
         struct view view = look(feed);
         if (view.value || PyErr_Occurred())
-            return view.value ? count_on_bar(reader, view.value) : NULL;
+            return view.value ? count_on_bar(feed, view.value) : NULL;
         if (!view.future && view.is_over) {
-            if (!reader->bar || cump_py_discard(PyObject_CallMethod(reader->bar, "close", NULL)) == 0)
+            if (!feed->bar || cump_py_discard(PyObject_CallMethod(feed->bar, "close", NULL)) == 0)
                 PyErr_SetNone(PyExc_StopIteration);
             return NULL;
         }
@@ -416,34 +396,20 @@ static PyObject *read_value(const struct reader *reader, int64_t deadline)
     return NULL;
 }
 
-static PyObject *iterate(PyObject *self)
-{
-    return read_value((struct reader *)self, CUMP_FOREVER);
-}
-
-static PyObject *next(PyObject *self, PyObject *args, PyObject *keywords)
-{
-    int64_t deadline = 0;
-    return cump_py_read_deadline(args, keywords, &deadline) < 0 ? NULL
-                                                                : read_value((struct reader *)self, deadline);
-}
-
-static PyMethodDef reader_methods[] = {{"next", CUMP_KEYWORDS(next), "next($self, /, timeout=None)\n--\n\n"},
-                                       {0}};
-
-static PyType_Slot reader_slots[] = {
-    CUMP_BASE_SLOTS,
-    {Py_tp_new, new_reader},
-    {Py_tp_finalize, finalize_reader},
-    {Py_tp_iter, PyObject_SelfIter},
-    {Py_tp_iternext, iterate},
-    {Py_tp_methods, reader_methods},
-    {0},
+static PyMethodDef methods[] = {
+    {"send_all", send_all, METH_VARARGS, NULL},      {"add_reader", add_reader, METH_VARARGS, NULL},
+    {"lose_reader", lose_reader, METH_NOARGS, NULL}, {"run", run, METH_VARARGS, NULL},
+    {"abandon", abandon, METH_NOARGS, NULL},         {"__enter__", enter, METH_NOARGS, NULL},
+    {"__exit__", abandon, METH_VARARGS, NULL},       {0},
 };
 
-PyType_Spec cump_reader_spec = {
-    .name = "cump._core.FeedReader",
-    .basicsize = sizeof(struct reader),
+static PyType_Slot slots[] = {
+    CUMP_BASE_SLOTS, {Py_tp_new, new_feed}, {Py_mp_subscript, read_value}, {Py_tp_methods, methods}, {0},
+};
+
+PyType_Spec cump_feed_spec = {
+    .name = "cump._core.Feed",
+    .basicsize = sizeof(struct feed),
     .flags = CUMP_BASE_FLAGS,
-    .slots = reader_slots,
+    .slots = slots,
 };

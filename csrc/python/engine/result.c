@@ -200,8 +200,8 @@ static PyObject *get_number_left(PyObject *self, void *closure)
 }
 
 static PyMethodDef methods[] = {
-    {"ready", ready, METH_NOARGS, NULL},
-    {"successful", successful, METH_NOARGS, NULL},
+    {"ready", ready, METH_NOARGS, "ready($self, /)\n--\n\n"},
+    {"successful", successful, METH_NOARGS, "successful($self, /)\n--\n\n"},
     {"wait", CUMP_KEYWORDS(wait_method), "wait($self, /, timeout=None)\n--\n\n"},
     {"get", CUMP_KEYWORDS(get), "get($self, /, timeout=None)\n--\n\n"},
     {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},

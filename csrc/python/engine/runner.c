@@ -169,8 +169,12 @@ static PyObject *run_call(PyObject *call)
     Py_ssize_t count = PyTuple_GET_SIZE(call);
     PyObject *function = count == 3 ? Py_NewRef(items[0]) : find_function(items[0], items[1]);
     PyObject *kwargs = function ? PyDict_New() : NULL;
-    if (kwargs && PyDict_Update(kwargs, items[count - 1]) < 0)
+    if (kwargs && PyDict_Update(kwargs, items[count - 1]) < 0) {
+        if (PyErr_ExceptionMatches(PyExc_AttributeError))
+            PyErr_Format(PyExc_TypeError, "kwds must be a mapping, not %s",
+                         Py_TYPE(items[count - 1])->tp_name);
         Py_CLEAR(kwargs);
+    }
     PyObject *value = kwargs ? PyObject_Call(function, items[count - 2], kwargs) : NULL;
     Py_XDECREF(kwargs);
     Py_XDECREF(function);
