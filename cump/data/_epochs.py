@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import itertools
+import math
 import time
 import weakref
 from typing import Any
+
+import torch
 
 from cump import _core
 from cump._compat import torch_loader
@@ -17,14 +21,13 @@ from cump._errors import Error
 from cump._pool.crew import Crew
 from cump._pool.futures import died, failure_of
 from cump._process import output, settings
-from cump._process.process import SupervisedProcess
 from cump._transport import frameworks
 from cump._transport.frameworks import torch_storage
 from cump._transport.interrupts import is_interruption
 from cump._transport.queues import Queue
 from cump.data import _worker
+from cump.data._starter import RECHECK, Starter
 from cump.data._upload import Upload, uploader_for
-from cump.multiprocessing.pool import start_worker
 
 _TIME_TO_FINISH = 5.0  # Seconds for which a batch that nobody wants any more may go on loading.
 _TIME_TO_START = 30.0  # Seconds, beyond `timeout`, that a loader with retries waits for a new worker.
@@ -54,42 +57,6 @@ class InProcess(torch_loader.Iterator):
         return self._uploader.finish(
             self._uploader.start(lambda move: handle[None, move, False, False, None])
         )
-
-
-class _Starter:
-    """Starts workers, and says why not where a replacement is not allowed."""
-
-    crew: weakref.ref[Crew]
-
-    def __init__(
-        self, recipe: torch_loader.Recipe, method: str, retries: int, epoch: tuple[int, Any]
-    ) -> None:
-        self._recipe, self._method, self._retries = recipe, method, retries
-        self.starts = [0] * recipe.num_workers
-        self.epoch = epoch
-
-    def __call__(self, place: settings.Settings, handle: _core.Worker, version: int) -> SupervisedProcess:
-        starts = self.starts[place.index]
-        if starts and (self._recipe.is_iterable or not self._retries):
-            crew = self.crew()
-            assert crew and crew.last_death
-            name, death = crew.last_death
-            raise died(f"{name} {death}{self.advice}", death)
-        # A replacement has seeds of its own, or it would repeat the augmentations of the worker before it.
-        identity = (place.index, place.index + starts * place.count, self.epoch)
-        runner = _core.Runner(handle, False, _worker.BatchPickler)
-        with _worker.interrupts_held() if self._method == "fork" else contextlib.nullcontext():
-            process = start_worker(self._method, place, _worker.serve, (runner, self._recipe, *identity))
-        self.starts[place.index] += 1
-        return process
-
-    @property
-    def advice(self) -> str:
-        if self._recipe.is_iterable:
-            return "\nAn iterable dataset can't be resumed, so retries= does not apply to it." * bool(
-                self._retries
-            )
-        return "" if self._retries else "\nWith retries=1 the loader would replace it, and go on."
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,12 +90,14 @@ class FromWorkers(torch_loader.Iterator):
         self._epochs = itertools.count()
         self._orders: collections.deque[_Order] = collections.deque()
         self._epoch = (next(self._epochs), self.pipe_seed)
+        self._seeds = [0] * loader.num_workers
         self._crew: Crew | None = self._start_workers()
         self.restart_sampler(loader)
         self._deal_first()
 
     def _start_workers(self) -> Crew:
-        self._starter = _Starter(self.recipe, self._method, self._retries, self._epoch)
+        self._starter = Starter(self.recipe, self._method, self._retries, self._epoch, self._seeds)
+        self._has_raised_death = False
         plan = settings.plan(
             self.recipe.num_workers, devices=None, env=None, threads=None, preload=(), ignore_interrupts=True
         )
@@ -145,8 +114,12 @@ class FromWorkers(torch_loader.Iterator):
         self._epoch = (next(self._epochs), self.pipe_seed)
         while self._orders:
             self._orders.remove(self._await_next())
-        if self._crew and (self._crew.pool.has_ended or (self._crew.last_death and not self._can_retry)):
-            self.close()
+        if crew := self._crew:
+            fatal = None if self._can_retry else crew.last_death
+            if fatal or crew.pool.has_ended:
+                self.close()
+            if fatal and not self._has_raised_death:
+                raise died(f"between epochs, {fatal[0]} {fatal[1]}{self._starter.advice}", fatal[1])
         self._crew = self._crew or self._start_workers()
         self._starter.epoch = self._epoch
         self._deal_first()
@@ -165,10 +138,16 @@ class FromWorkers(torch_loader.Iterator):
         assert self._crew
         return self._crew.caller.send((self._epoch, indices), _core.PRIVATE, worker)
 
+    def _kept(self, indices: Any) -> Any:
+        """A sampler may fill one buffer again and again, and a retry or an error needs what it held."""
+        if self._can_retry:
+            return _copy_of(indices)
+        return indices.copy() if type(indices) is list else indices
+
     def _top_up(self) -> None:
         while len(self._orders) < self._window and self._active:
             try:
-                self._unsent = self._unsent or [_kept(self.next_indices())]
+                self._unsent = self._unsent or [self._kept(self.next_indices())]
             except StopIteration:
                 return
             worker: int | None = self._active[0]
@@ -179,6 +158,7 @@ class FromWorkers(torch_loader.Iterator):
                 self._orders.append(_Order(worker, self._unsent[0], self._send(worker, self._unsent[0])))
             except Error:
                 if not self._orders:
+                    self._has_raised_death = True
                     raise
                 return  # The workers have failed, which shows once what they did finish has been yielded.
             self._unsent = []
@@ -196,14 +176,17 @@ class FromWorkers(torch_loader.Iterator):
 
     def _await_next(self) -> _Order:
         """With retries, the supervisor times each batch. That leaves a worker that never takes one."""
-        patience = self._patience
-        if patience and self._can_retry:
+        patience = self._patience or math.inf
+        if self._can_retry:
             patience += max(patience * self._window, _TIME_TO_START)
+        starts, since = self._starter.starts, time.monotonic()
         while True:
-            starts = sum(self._starter.starts)
-            if order := self._first_finished(patience):
+            self._starter.serve()
+            if order := self._first_finished(RECHECK if self._can_retry else patience):
                 return order
-            if not self._can_retry or starts == sum(self._starter.starts):
+            if starts != self._starter.starts:
+                starts, since = self._starter.starts, time.monotonic()
+            if not self._can_retry or time.monotonic() - since > patience:
                 raise RuntimeError(f"DataLoader timed out after {patience} seconds")
 
     def _open(self, order: _Order) -> Upload:
@@ -229,6 +212,7 @@ class FromWorkers(torch_loader.Iterator):
         error = failure_of(order.task, state := order.wait(0), what)
         if state in _FATAL:
             error.args = (f"{error}{self._starter.advice}",)
+        self._has_raised_death |= state != _core.RAISED
         self._orders.remove(order)
         try:
             raise error
@@ -273,9 +257,11 @@ class FromWorkers(torch_loader.Iterator):
                     raise
 
 
-def _kept(indices: Any) -> Any:
-    """A sampler may fill one list again and again, and a retry needs what it held."""
-    return indices.copy() if type(indices) is list else indices
+def _copy_of(indices: Any) -> Any:
+    if type(indices) in (list, tuple):
+        return type(indices)(index if type(index) is int else _copy_of(index) for index in indices)
+    # A deep copy of a slice would take all its storage along.
+    return indices.clone() if isinstance(indices, torch.Tensor) else copy.deepcopy(indices)
 
 
 def _end_workers(crew: Crew, orders: collections.deque[_Order]) -> None:

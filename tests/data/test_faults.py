@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -125,17 +126,48 @@ def test_a_batch_that_kills_every_worker_raises_once_its_retries_are_spent(tmp_p
     assert len(os.listdir(tmp_path)) == 3
 
 
-class OneList:
+class OneBuffer:
+    def __init__(self, kind):
+        self.kind = kind
+
     def __iter__(self):
-        batch = []
+        batch = self.kind([0] * 4)
         for first in range(0, 24, 4):
-            batch[:] = range(first, first + 4)
+            batch[:] = self.kind(range(first, first + 4))
             yield batch
 
 
-def test_a_retry_loads_the_indices_that_the_sampler_gave_at_the_time(tmp_path):
-    loader = loader_of(Troubled(die, 1, tmp_path), batch_size=1, batch_sampler=OneList(), retries=1)
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_retry_loads_the_indices_that_the_sampler_gave_at_the_time(kind, tmp_path):
+    loader = loader_of(Troubled(die, 1, tmp_path), batch_size=1, batch_sampler=OneBuffer(kind), retries=1)
     assert indices_of(loader) == EVERY_SAMPLE
+
+
+class Locked(Troubled):
+    lock = threading.Lock()
+
+    def __getitem__(self, index):
+        with self.lock:
+            return super().__getitem__(index)
+
+
+def test_a_replacement_inherits_no_lock_that_the_training_step_holds(tmp_path):
+    def restarts():
+        return sum(pool["restarts"] for pool in cump.stats()["pools"])
+
+    batches = iter(loader_of(Locked(die, 17, tmp_path), retries=1))
+    seen = [next(batches)]
+    with Locked.lock:
+        wait_until(restarts, "a worker to die")
+        time.sleep(0.2)  # Long enough for a fork that was not put off.
+    assert indices_of([*seen, *batches]) == EVERY_SAMPLE
+
+
+def test_a_loader_ends_while_a_replacement_is_wanted(tmp_path):
+    batches = iter(loader_of(Troubled(die, 5, tmp_path), retries=1))
+    wait_until(lambda: any(pool["restarts"] for pool in cump.stats()["pools"]), "a worker to die")
+    del batches
+    assert not multiprocessing.active_children()
 
 
 class DrawnAndFatal(Troubled):
@@ -161,6 +193,17 @@ def test_persistent_workers_start_again_after_a_death_has_ended_an_epoch(tmp_pat
     with pytest.raises(cump.WorkerDied):
         list(loader)
     assert indices_of(loader) == EVERY_SAMPLE
+
+
+def test_a_death_between_epochs_is_raised_once_and_the_new_workers_repeat_no_draws():
+    loader = loader_of(Drawn(), persistent_workers=True)
+    first = [batch[1]["random"].tolist() for batch in loader]
+    (worker, _) = multiprocessing.active_children()
+    worker.kill()
+    wait_until(lambda: not multiprocessing.active_children(), "the workers to end")
+    with pytest.raises(cump.WorkerDied, match=r"between epochs.*SIGKILL"):
+        iter(loader)
+    assert all(batch[1]["random"].tolist() not in first for batch in loader)
 
 
 @pytest.mark.parametrize(
