@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import copy
 import dataclasses
+import functools
 import gc
+import itertools
 import operator
 import sys
 from collections.abc import Iterator, Mapping
@@ -77,13 +81,6 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     return dict(enumerate(value)) if isinstance(value, list | tuple) else None
 
 
-def arrays_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if is_array(value):
-        yield path, value
-    for key, item in (_items(value) or {}).items():
-        yield from arrays_in(item, (*path, key))
-
-
 def _hides_arrays(value: object) -> bool:
     seen: set[int] = set()
     level = [value]
@@ -97,17 +94,29 @@ def _hides_arrays(value: object) -> bool:
     return False
 
 
-def _targets_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def arrays_in(
+    value: Any, side: str = "", path: tuple[Any, ...] = ()
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """For into=, `side` is "message" or "target", and arrays that are out of reach are an error."""
     if is_array(value):
         yield path, value
-    elif (items := _items(prepare(value))) is not None:
+    elif (items := _items(prepare(value) if side == "target" else value)) is not None:
         for key, item in items.items():
-            yield from _targets_in(item, (*path, key))
-    elif _hides_arrays(value):
+            yield from arrays_in(item, side, (*path, key))
+    elif side and _hides_arrays(value):
         raise ValueError(
             f"into= can't reach the tensors inside the {type(value).__name__} that is {_name(path)} of the "
-            "target; the message stays. It follows modules, dicts, lists, tuples and dataclasses"
+            f"{side}; the message stays. It follows modules, dicts, lists, tuples and dataclasses"
         )
+    elif side == "target" and (isinstance(value, bytearray | memoryview) or not (path or _is_plain(value))):
+        raise ValueError(
+            f"into= fills tensors and arrays, not the {type(value).__name__} that is {_name(path)} of the "
+            "target; the message stays"
+        )
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, int | float | str | bytes)
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -144,6 +153,23 @@ def fault_in(target: Any, shape: tuple[int, ...]) -> str | None:
     return None
 
 
+def _is_compressed(tensor: Any) -> bool:
+    return str(tensor.layout).endswith(("_csr", "_csc", "_bsr", "_bsc"))
+
+
+@functools.cache
+def _can_convert(source: Any, target: Any) -> bool:
+    """Quantized dtypes and the narrowest ones can't."""
+    torch = sys.modules["torch"]
+    if any(str(dtype).startswith("torch.q") for dtype in (source, target)):
+        return False
+    try:
+        torch.empty(1, dtype=target, device="cpu").copy_(torch.empty(1, dtype=source, device="cpu"))
+    except RuntimeError:
+        return False
+    return True
+
+
 def _fault_in_pair(source: Any, target: Any) -> str | None:
     if _is_tensor(source) != _is_tensor(target) or getattr(source, "layout", 0) != getattr(
         target, "layout", 0
@@ -152,7 +178,9 @@ def _fault_in_pair(source: Any, target: Any) -> str | None:
     if _is_tensor(source):
         if source.is_nested or target.is_nested or source.is_meta:
             return "is a nested or meta tensor, or its target is nested"
-        converts = source.is_quantized == target.is_quantized
+        if _is_compressed(source) and source.values().shape != target.values().shape:
+            return "is a compressed sparse tensor with another number of elements than its target"
+        converts = source.dtype == target.dtype or _can_convert(source.dtype, target.dtype)
     else:
         converts = source.dtype == target.dtype or {source.dtype.kind, target.dtype.kind} <= set(_NUMBERS)
     if not converts:
@@ -178,6 +206,9 @@ def write(target: Any, source: Any) -> None:
         target[...] = source
         return
     torch = sys.modules["torch"]
+    if target.layout is torch.strided and not (target.is_quantized or target.is_inference()):
+        target.detach().copy_(source.detach())  # Ctrl-C could leave a `with` block's grad mode in force.
+        return
     with torch.inference_mode() if target.is_inference() else torch.no_grad():
         target.copy_(source)
 
@@ -203,13 +234,35 @@ def _replace(value: Any, path: tuple[Any, ...], targets: dict[Any, Any]) -> Any:
     return value
 
 
+def _range_of(array: Any) -> tuple[int, int]:
+    """The addresses of a dense tensor's storage or a NumPy array's elements. Empty for any other."""
+    if type(array) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        start, nbytes = frameworks.extent(array.ctypes.data, array.shape, array.strides, array.itemsize)
+        return start, start + nbytes
+    with contextlib.suppress(AttributeError, RuntimeError):
+        storage = array.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    return 0, 0
+
+
+def _set_apart(sources: dict[Any, Any], targets: dict[Any, Any]) -> None:
+    """Copy each source that a write could change first, as one that came by reference may be a target."""
+    ranges = sorted(map(_range_of, targets.values()))
+    furthest = list(itertools.accumulate((end for _, end in ranges), max, initial=0))
+    for path, source in sources.items():
+        start, end = _range_of(source)
+        if furthest[bisect.bisect_left(ranges, (end,))] > start:
+            sources[path] = source.detach().clone() if _is_tensor(source) else source.copy()
+
+
 def fill(message: Any, target: Any) -> Any:
     """Copy, once all is known to match, and return the message with the target's tensors in place."""
     try:
-        sources, targets = dict(arrays_in(message)), dict(_targets_in(target))
+        sources, targets = dict(arrays_in(message, "message")), dict(arrays_in(target, "target"))
     except RecursionError:
         raise ValueError("into= can't follow a container that holds itself; the message stays") from None
     _check(sources, targets)
+    _set_apart(sources, targets)
     filled = _replace(message, (), targets)
     for path, source in sources.items():
         write(targets[path], source)

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import itertools
 import multiprocessing
 import pickle
 import signal
@@ -16,6 +17,7 @@ from tests.support.compare import assert_same
 from tests.support.gpu import stall_stream
 from tests.support.processes import PATIENCE, in_fresh_interpreter
 from tests.support.tensors import MIB, finish_work, value_of
+from tests.workers.test_pool_interrupts import interrupt_at
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -192,6 +194,44 @@ def test_an_array_that_cannot_take_the_values_is_refused_before_any_write(unfit)
         q.get(into=[fit, unfit])
     assert value_of(fit) == 0
     assert q.get(into=[fit, np.zeros(2)])[0] is fit and value_of(fit) == 1
+
+
+UNFIT_PAIRS = {
+    "inside the deque .* of the message": lambda: (collections.deque([torch.ones(1)]), None),
+    "not the bytearray": lambda: (bytearray(b"ab"), bytearray(2)),
+    "another number of elements": lambda: (torch.eye(3).to_sparse_csr(), torch.ones(3, 3).to_sparse_csr()),
+    "can't be converted": lambda: [
+        torch.quantize_per_tensor(torch.ones(2), 1.0, 0, dtype) for dtype in (torch.qint8, torch.quint8)
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|Sparse|TypedStorage)")
+@pytest.mark.parametrize("complaint", UNFIT_PAIRS)
+def test_what_could_not_be_written_is_refused_before_any_write(complaint):
+    (sent, unfit), fit = UNFIT_PAIRS[complaint](), torch.zeros(2)
+    q = holding([torch.ones(2), sent])
+    with pytest.raises(ValueError, match=complaint):
+        q.get(into=[fit, unfit])
+    assert value_of(fit) == 0 and q.qsize() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, np.float32])
+def test_shared_tensors_that_are_also_targets_give_the_values_that_they_had(dtype):
+    first, second = (cump.empty(2, dtype) for _ in range(2))
+    first[:], second[:] = 1, 2
+    holding([first, second]).get(into=[second, first])
+    assert (value_of(first), value_of(second)) == (2, 1)
+
+
+def test_ctrl_c_at_any_instant_of_a_conversion_leaves_grad_mode_on():
+    for step in itertools.count():
+        q, target = holding(torch.ones(2)), nn.Parameter(torch.zeros(2, dtype=torch.float64))
+        has_struck = interrupt_at(step, lambda q=q, target=target: q.get(into=target), [])
+        assert torch.is_grad_enabled(), step
+        if not has_struck:
+            break
+    assert value_of(target.detach()) == 1
 
 
 class WithExtraState(nn.Linear):
