@@ -76,6 +76,8 @@ static bool must_fail(const char *name, int error)
     pid_t victim = fault_plan ? CUMP_LOAD(fault_plan->victim) : 0;
     if (victim == 0 || victim != (is_keeper ? FAULTS_KEEPER : getpid()))
         return false;
+    if (fault_plan->only[0] && strcmp(fault_plan->only, name) != 0)
+        return false;
     if (counts_down_to_zero(&fault_plan->fails_in))
         (void)snprintf(fault_plan->failed, sizeof fault_plan->failed, "%s", name);
     else if (!fault_plan->is_for_good || strcmp(fault_plan->failed, name) != 0)

@@ -18,6 +18,7 @@ struct fault_plan {
     int64_t fails_in;       /* calls */
     bool is_for_good;       /* that function goes on failing */
     char failed[32];        /* its name, once it has */
+    char only[32];          /* if set, no call of another name counts */
 };
 extern struct fault_plan *fault_plan;
 

@@ -186,10 +186,13 @@ void test_stopped_keeper(char **arguments)
 enum failure { ONCE, FOR_GOOD, IN_KEEPER, FAILURES };
 static const char *const failure_names[] = {"once", "for good", "once in the keeper"};
 
+static const char *only_call = "";
+
 /* Runs `act` with its `call`th call failing. An error must say what failed. */
 static int act_with_failure(int (*act)(void), int64_t call, enum failure failure)
 {
     *fault_plan = (struct fault_plan){.fails_in = call, .is_for_good = failure == FOR_GOOD};
+    (void)snprintf(fault_plan->only, sizeof fault_plan->only, "%s", only_call);
     cump_status_explain("%s", "");
     CUMP_STORE(fault_plan->victim, failure == IN_KEEPER ? FAULTS_KEEPER : getpid());
     int status = act();
@@ -213,20 +216,34 @@ static _Noreturn void suffer_failure(const struct scenario *scenario, int64_t ca
     _exit(0);
 }
 
+static void fail_each_call(const struct scenario *scenario, enum failure failure)
+{
+    for (int64_t call = 1; call == 1 || fault_plan->failed[0]; call++) {
+        scene_set(scenario);
+        pid_t victim = fork_child();
+        if (victim == 0)
+            suffer_failure(scenario, call, failure);
+        CHECK(await_child(victim) == 0);
+        scene_check(scenario);
+        printf("%s\n", fault_plan->failed);
+    }
+}
+
 /* SCENARIO. Prints the name of each call that it fails. */
 void test_failures(char **arguments)
 {
     const struct scenario *scenario = scenario_open(arguments[0]);
-    for (enum failure failure = ONCE; failure < (scenario->needs_keeper ? FAILURES : IN_KEEPER); failure++) {
-        for (int64_t call = 1; call == 1 || fault_plan->failed[0]; call++) {
-            scene_set(scenario);
-            pid_t victim = fork_child();
-            if (victim == 0)
-                suffer_failure(scenario, call, failure);
-            CHECK(await_child(victim) == 0);
-            scene_check(scenario);
-            printf("%s\n", fault_plan->failed);
-        }
+    fail_each_call(scenario, ONCE);
+    fail_each_call(scenario, FOR_GOOD);
+    if (!scenario->needs_keeper)
+        return;
+    fail_each_call(scenario, IN_KEEPER);
+    /* The keeper's calls are numbered differently from run to run, so that may have passed over a rare one.
+     */
+    const char *rare[] = {"accept4", "getsockopt", "fallocate"};
+    for (size_t i = 0; i < COUNT_OF(rare); i++) {
+        only_call = rare[i];
+        fail_each_call(scenario, IN_KEEPER);
     }
 }
 
