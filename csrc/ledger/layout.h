@@ -430,7 +430,8 @@ enum {
     CUMP_TASK_FUTURE = 1, /* counted in its pool's `unfinished_futures` */
     CUMP_TASK_CALLED_OFF = 2,
     CUMP_TASK_OVERRUN = 4,
-    CUMP_TASK_PRIVATE = 8, /* its caller's forked children have no use for its reply */
+    CUMP_TASK_PRIVATE = 8,  /* its caller's forked children have no use for its reply */
+    CUMP_TASK_CUT_OFF = 16, /* a stream that was called off by its pool's owner, and not by its reader */
 };
 
 /* While it is unfinished it holds the queues that it was given, whose readers are told if it dies. */

@@ -42,8 +42,23 @@ int cump_mailbox_new(struct cump_lease *pool, enum cump_mailbox_use use, struct 
     return cump_lease_finish(status, hold, mailbox, wait);
 }
 
+static void cut_streams(const struct cump_pool *pool)
+{
+    for (cump_ref task = pool->tasks.first, next; task; task = next) {
+        struct cump_task *record = CUMP_TASK_AT(task);
+        next = record->in_pool.next;
+        if (record->stream) {
+            CUMP_SET(record->flags, record->flags | CUMP_TASK_CUT_OFF);
+            cump_task_cancel(task, true);
+            cump_ledger_commit();
+        }
+    }
+}
+
 static void command_pool(cump_ref pool, enum cump_pool_command command)
 {
+    if (command == CUMP_DO_CUT_STREAMS)
+        cut_streams(CUMP_POOL_AT(pool));
     if (command == CUMP_DO_END)
         cump_pool_end(pool, 0, false);
     else if (command == CUMP_DO_CLOSE)

@@ -31,6 +31,7 @@ enum cump_pool_command {
     CUMP_DO_CALL_OFF,     /* a task, started or not */
     CUMP_DO_STOP_CLOCK,   /* a running task: its time limit does not run while it waits for its reader */
     CUMP_DO_RESET_CLOCK,
+    CUMP_DO_CUT_STREAMS, /* a pool: calls off every task that has one */
 };
 int cump_pool_command(struct cump_lease *lease, enum cump_pool_command command, struct cump_wait *wait);
 
@@ -74,7 +75,8 @@ int cump_task_attach(void *submission, cump_ref call);
 /* Waits until the task has finished, and returns its state. */
 int cump_task_await(struct cump_lease *task, struct cump_wait *wait);
 
-/* Waits for a task of `method`, or of any if that is 0. CUMP_SHUT_DOWN once the worker is dismissed. */
+/* Waits for a task of `method`, or of any if that is 0. It times out at once rather than keep a task of
+ * another method waiting. CUMP_SHUT_DOWN once the worker is dismissed. */
 int cump_task_take(struct cump_lease *worker, uint32_t method, struct cump_lease **task,
                    struct cump_wait *wait);
 

@@ -72,6 +72,10 @@ static int await_task(cump_ref worker, uint32_t method, cump_ref *task, struct c
         *task = cump_worker_find_task(worker, method, &is_pending);
         if (*task)
             return CUMP_OK;
+        bool has_other_work =
+            CUMP_MAILBOX_AT(record->mailbox)->waiting.first || CUMP_POOL_AT(record->pool)->waiting.first;
+        if (method && !is_pending && has_other_work)
+            return cump_graph_finish(CUMP_FAIL(CUMP_TIMED_OUT, "%s", ""));
         cump_worker_wait(worker, record->flags & CUMP_WORKER_CONDEMNED ? 0 : waits_as);
         is_pending |= cump_now() - record->alerted_at < ALERT;
         if (is_pending && !was_pending)

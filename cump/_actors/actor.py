@@ -8,7 +8,6 @@ import os
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -144,7 +143,6 @@ class Actor:
         rules = replica.Rules(
             list(methods.values()), settings.positive("concurrency", concurrency), bool(timeout)
         )
-        self._streams: weakref.WeakValueDictionary[int, calls.Stream] = weakref.WeakValueDictionary()
         # For each replica, by how many times a restart has replaced it.
         versions = self._versions = [{0: _arguments(args, kwargs)} for _ in plan]
         slot = None if name is None else slots.open_slot(_core.ACTOR, name)
@@ -208,10 +206,7 @@ class Actor:
             return caller.submit(name, arguments, method.number, _core.FUTURE, index)
         items = calls.new_stream_queue()
         end = caller.submit(name, arguments, method.number, _core.PRIVATE, index, items)
-        stream = calls.Stream(items, end)
-        if self._crew:
-            self._streams[id(stream)] = stream
-        return stream
+        return calls.Stream(items, end)
 
     @property
     def remote(self) -> Any:
@@ -282,9 +277,7 @@ class Actor:
                 if waits:
                     was_ready = crew.pool.wait(_core.ALL_READY, 0) and not self._restarting.locked()
                     crew.pool.command(_core.CLOSE)
-                    for reference in self._streams.valuerefs():  # One that is unread keeps a replica busy.
-                        if stream := reference():
-                            stream._cut_off()
+                    crew.pool.command(_core.CUT_STREAMS)  # One that is unread keeps a replica busy.
                     crew.pool.wait(_core.FUTURES_FINISHED, None)
                     if was_ready and crew.pool.is_idle:
                         crew.pool.wait(_core.POOL_OVER, _TIME_TO_LEAVE)

@@ -41,7 +41,6 @@ class Stream(Waitable):
         self._items: _core.Handle | None = items if end._task else None
         self._end: TaskFuture[Any] | None = end
         self._taken: list[Any] = []  # An item waits here until it is returned, so that Ctrl-C loses none.
-        self._is_cut_off = False
 
     def _take(self, timeout: float | None) -> Any:
         items, taken, how = self._items, self._taken, [(timeout, None, False, False, None)]
@@ -65,7 +64,7 @@ class Stream(Waitable):
         if self._items and self._items.read()[1]:
             end._call_off()
             error = Error("an item of this stream was lost with its replica's CUDA context, so it ends here")
-        elif self._is_cut_off:
+        elif (task := end._task) and task.flags & _core.CUT_OFF:
             error = PoolEnded("the actor was closed before this stream had finished")
         elif isinstance(error := end.exception(), StopIteration | StopAsyncIteration):
             cause, error = (
@@ -79,12 +78,6 @@ class Stream(Waitable):
                 raise error
             finally:
                 del error, end  # The traceback holds this frame.
-
-    def _cut_off(self) -> None:
-        """End the generator. Its reader gets what has been yielded, and then an error."""
-        if (end := self._end) and not end.done():
-            self._is_cut_off = True
-            end._call_off()
 
     def __iter__(self) -> Stream:
         return self

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
@@ -17,25 +18,28 @@ from cump._transport import aio
 from cump._transport.memory import with_room
 
 
-async def _in_turns(generator: Any) -> AsyncGenerator[Any, None]:
+async def _as_async(generator: Any) -> AsyncGenerator[Any, None]:
     with contextlib.closing(generator):
         for item in generator:
             yield item
             del item
-            await asyncio.sleep(0)
 
 
 async def _stream(
     replica: Replica, task: _core.Task, generator: Any, when_closed: Callable[[], object]
 ) -> None:
-    async with contextlib.aclosing(
-        generator if inspect.isasyncgen(generator) else _in_turns(generator)
-    ) as source:
+    takes_turns = not inspect.isasyncgen(generator)
+    async with contextlib.aclosing(_as_async(generator) if takes_turns else generator) as source:
         items = task.open_stream()
         async for item in source:
             try:
                 with replica.waiting_for_reader(task):
-                    await aio.put(items, lambda: with_room(items.pack, item, None, None, ResultPickler))  # noqa: B023
+                    await aio.put(
+                        items, functools.partial(with_room, items.pack, item, None, None, ResultPickler)
+                    )
+                    del item
+                    if takes_turns:
+                        await asyncio.sleep(0)
             except ShutDown:
                 when_closed()
                 break
@@ -52,6 +56,7 @@ async def _run(replica: Replica, job: Job) -> None:
     running = asyncio.current_task()
     assert running
     try:
+        replica.set_clocks(job.tasks, _core.RESET_CLOCK)
         result = job.run()
         if job.method.is_stream:  # A generator that is being closed must not be cancelled as it tidies up.
             result = _stream(replica, job.tasks[0], result, lambda: watcher and watcher.cancel())
@@ -103,6 +108,7 @@ async def _serve(replica: Replica) -> None:
         with contextlib.suppress(ShutDown):
             while await room.acquire():
                 if job := replica.prepare(await _take(replica, gatherer)):
+                    replica.set_clocks(job.tasks, _core.STOP_CLOCK)  # Others may have their turn first.
                     running.add(run := asyncio.ensure_future(_run(replica, job)))
                     run.add_done_callback(retire)
                     del job, run

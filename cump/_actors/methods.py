@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,6 +28,7 @@ class Method(NamedTuple):
     is_stream: bool
     is_async: bool
     batching: Batching | None
+    declared_as: str  # The method that has its parameters.
 
 
 def batched(max_size: int, max_wait: float) -> Callable[[_F], _F]:
@@ -65,13 +67,21 @@ def _is_stream(function: Any) -> bool:
 def methods_of(cls: type) -> dict[str, Method]:
     """The public ones and `__call__`, the class's own first."""
     methods: dict[str, Method] = {}
+    module_call = getattr(sys.modules.get("torch.nn"), "Module", type).__call__  # It runs `forward`.
     for name in dict.fromkeys(name for base in cls.__mro__[:-1] for name in vars(base)):
         function = getattr(cls, name, None) if name == "__call__" or not name.startswith("_") else None
+        declared_as = "forward" if function is module_call else name
         if callable(function) and not isinstance(function, type):
+            function = getattr(cls, declared_as)
             batching = getattr(function, "_cump_batching", None)
             is_async = _is_any(function, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
             methods[name] = Method(
-                name, len(methods) + 1, _is_stream(function), is_async, batching and Batching(*batching)
+                name,
+                len(methods) + 1,
+                _is_stream(function),
+                is_async,
+                batching and Batching(*batching),
+                declared_as,
             )
     return methods
 

@@ -7,6 +7,7 @@ import inspect
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Set, Sized
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -56,6 +57,14 @@ def _find_class(flag: _core.Handle, name: str, definition: _core.Span | None) ->
 class ResultPickler(ReplyPickler):
     """A result may go to another actor or caller, which has never been sent a class that came by value."""
 
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, GeneratorType | AsyncGeneratorType | CoroutineType):
+            raise TypeError(
+                f"a {type(obj).__name__} can't be a result. A stream needs a method that has a `yield`, and "
+                "a coroutine one that is `async def`; a decorator around either must use functools.wraps"
+            )
+        return super().reducer_override(obj)
+
     def _reduce_class(self, cls: type) -> Any:
         if flag := classes.received.get(cls):
             return _find_class, (flag, cls.__qualname__, _definition_of(cls))
@@ -80,25 +89,30 @@ class Replica:
         return self.rules.methods[task.method - 1]
 
     def gather(self, first: _core.Task) -> list[_core.Task]:
-        """A batch's tasks. The wait for them does not count towards a time limit."""
+        """A batch's tasks, whose clocks are stopped: the wait for them is no part of a time limit."""
         batching = self.method_of(first).batching
         assert batching
         tasks, deadline = [first], time.monotonic() + batching.max_wait
         with contextlib.suppress(ShutDown):
-            while len(tasks) < batching.max_size:
-                if self.rules.is_timed:
-                    tasks[-1].command(_core.STOP_CLOCK)
+            while True:
+                self.set_clocks(tasks[-1:], _core.STOP_CLOCK)
+                if len(tasks) == batching.max_size:
+                    break
                 if not (task := self.runner.handle.take(deadline - time.monotonic(), first.method)):
                     break
                 tasks.append(task)
-        for task in tasks if self.rules.is_timed else ():
-            task.command(_core.RESET_CLOCK)
         return tasks
+
+    def set_clocks(self, tasks: list[_core.Task], command: int) -> None:
+        for task in tasks if self.rules.is_timed else ():
+            task.command(command)
 
     def _bind(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """A call's value for each parameter."""
         if (signature := self._signatures.get(method.name)) is None:
-            signature = self._signatures[method.name] = inspect.signature(getattr(self.instance, method.name))
+            signature = self._signatures[method.name] = inspect.signature(
+                getattr(self.instance, method.declared_as)
+            )
         if not kwargs and len(args) == len(signature.parameters):
             return args
         bound = signature.bind(*args, **kwargs)
@@ -109,6 +123,7 @@ class Replica:
         """Open the calls. One whose arguments can't be had fails alone."""
         method = self.method_of(tasks[0])
         opened, rows = [], []
+        self.set_clocks(tasks, _core.RESET_CLOCK)
         for task in tasks:
             try:
                 call = task.open_call(self.runner.device)
@@ -144,13 +159,11 @@ class Replica:
     def waiting_for_reader(self, task: _core.Task) -> Iterator[None]:
         """A slow reader is not the replica's fault, and each item has the time limit anew."""
         output.flush()
-        if self.rules.is_timed:
-            task.command(_core.STOP_CLOCK)
+        self.set_clocks([task], _core.STOP_CLOCK)
         try:
             yield
         finally:
-            if self.rules.is_timed:
-                task.command(_core.RESET_CLOCK)
+            self.set_clocks([task], _core.RESET_CLOCK)
 
     def _stream(self, task: _core.Task, generator: Any) -> Any:
         with contextlib.closing(generator):
@@ -191,8 +204,8 @@ class Replica:
 
 
 def _one_for_each(name: str, results: Any, count: int) -> list[Any]:
-    # A data frame's length counts its rows, but it yields its columns.
-    is_unlike_list = isinstance(results, str | bytes | Mapping | Set) or hasattr(results, "columns")
+    # A data frame's length counts its rows, but it yields its columns. So may `return scores, labels`.
+    is_unlike_list = isinstance(results, str | bytes | tuple | Mapping | Set) or hasattr(results, "columns")
     if is_unlike_list or not isinstance(results, Sized):
         raise TypeError(
             f"{name} is batched, so it must return a list with a result for each call, "

@@ -101,7 +101,7 @@ class Crew:
             self.pool.end(reason, True, ReplyPickler)
         elif verdict == _core.REJECTED:
             self.rejection = reason
-        worker.send((name, death, self._limit), 0, ReplyPickler)
+        worker.send((name, death, worker.flags & _core.CONDEMNED and self._limit), 0, ReplyPickler)
 
     def _run(self) -> None:
         try:

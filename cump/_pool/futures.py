@@ -50,7 +50,8 @@ def failure_of(task: _core.Task | _core.Pool, state: int, name: str) -> BaseExce
     worker, death, limit = left
     if state == _core.TIMED_OUT:
         return died(f"{name} ran past {limit}, so {worker} was killed", death, TaskTimeout)
-    return died(f"while running {name}, {worker} {death}", death)
+    how = f"was killed because another call ran past {limit}" if limit else death
+    return died(f"while running {name}, {worker} {how}", death)
 
 
 class TaskFuture(_core.Future, LazyFuture[_T], Waitable, Deferred):

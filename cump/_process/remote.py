@@ -18,10 +18,12 @@ from cump._process import gpu
 from cump._transport import frameworks, shared
 from cump._transport.pickling import Departing
 
+_HEADING = "in a worker\n\n"
+
 
 def as_cause(text: str) -> RemoteTraceback:
     """Text from a worker, to show as the cause of the exception that is raised in its parent."""
-    return RemoteTraceback(f"in a worker\n\n{text.rstrip()}")
+    return RemoteTraceback(_HEADING + text.rstrip())
 
 
 class _Parts(Departing):
@@ -153,6 +155,16 @@ class PackedError(NamedTuple):
         return Exception(self.message)
 
 
+def _traceback_of(error: BaseException) -> str:
+    """One that only passes through cump, as down a chain of calls, keeps the traceback that it came with."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    if isinstance(error.__cause__, RemoteTraceback) and all(
+        str(frame.f_globals.get("__name__")).startswith("cump.") for frame in frames
+    ):
+        return str(error.__cause__).removeprefix(_HEADING)
+    return "".join(traceback.format_exception(error))
+
+
 def pack(error: BaseException, note: str = "") -> PackedError:
     parts = _Parts([])
     return PackedError(
@@ -162,7 +174,7 @@ def pack(error: BaseException, note: str = "") -> PackedError:
         attributes={name: (parts.dump(value), _text(repr, value)) for name, value in vars(error).items()},
         lineage=[(cls.__module__, cls.__name__) for cls in type(error).__mro__],
         message=_text(str, error),
-        traceback="".join(traceback.format_exception(error)),
+        traceback=_traceback_of(error),
         parts=parts,
         note=note,
     )

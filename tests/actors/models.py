@@ -97,6 +97,11 @@ class Plain:
             if self.gate:
                 self.gate.note("closed", number)
 
+    def slowing(self, first_slow, end, seconds):
+        for number in range(end):
+            time.sleep(seconds * (number >= first_slow))
+            yield number
+
     def _private(self):
         return None
 

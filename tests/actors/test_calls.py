@@ -150,6 +150,7 @@ class Frame:
 def test_a_bad_batch_fails_its_own_calls_and_says_why(cls):
     with cump.Actor(cls) as actor:
         bad = {"1 result.* batch of 2": [0], "not NoneType": None, "not str": "ab", "not Frame": Frame()}
+        bad["not tuple"] = [1, 2], [3, 4]
         for complaint, answer in bad.items():
             for future in [actor.remote.answer_pair_with(answer) for _ in range(2)]:
                 with pytest.raises((TypeError, ValueError), match=complaint):
@@ -168,6 +169,36 @@ def test_a_bad_batch_fails_its_own_calls_and_says_why(cls):
                 in f"{future.exception(PATIENCE).__cause__}"
                 + "".join(getattr(future.exception(), "__notes__", ()))
             )
+
+
+def test_a_batch_does_not_wait_while_a_call_to_another_method_does(cls):
+    with cump.Actor(cls) as actor:
+        first, other = actor.remote.in_fours(1), actor.remote.echo(2)
+        assert [first.result(PATIENCE / 2), other.result(PATIENCE / 2)] == [(1, 1), 2]
+
+
+def test_calling_a_module_is_batched_as_its_forward_is(torch):
+    class Lengths(torch.nn.Module):
+        @cump.batched(2, PATIENCE)
+        def forward(self, texts):
+            return [(len(text), len(texts)) for text in texts]
+
+    with cump.Actor(Lengths) as actor:
+        assert results([actor.remote("hello"), actor.remote(texts="to")]) == [(5, 2), (2, 2)]
+
+
+def test_a_generator_that_is_returned_is_refused_with_advice():
+    with cump.Actor(Plain) as actor, pytest.raises(TypeError, match="needs a method that has a `yield`"):
+        actor.remote.apply(lambda: (number for number in range(2))).result(PATIENCE)
+
+
+def test_an_error_goes_down_a_chain_with_the_traceback_that_it_began_with():
+    with cump.Actor(Plain) as actor, cump.Pool(1) as pool:
+        first = future = actor.remote.apply(lambda: 1 / 0)
+        for _ in range(5):
+            future = pool.submit(abs, actor.remote.echo(future))
+        assert isinstance(future.exception(PATIENCE), ZeroDivisionError)
+        assert str(future.exception().__cause__) == str(first.exception().__cause__)
 
 
 def test_a_chains_arrays_never_reach_the_caller_and_are_freed_once_used():

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import cump
-from tests.actors.models import Async, Plain
-from tests.support.processes import PATIENCE
+from tests.actors.models import Async, Plain, figures_of
+from tests.support.processes import PATIENCE, wait_until
 from tests.workers.test_pool_interrupts import interrupt_at
 
 
@@ -65,9 +65,27 @@ def test_a_stream_is_retried_only_before_its_first_item(gate):
         assert list(fresh) == [0, 1, 2]
 
 
-def test_closing_an_actor_cuts_off_an_unread_stream_that_holds_up_a_call(cls):
-    with cump.Actor(cls) as actor:
-        short, endless, behind = actor.remote.count(3), actor.remote.count(), actor.remote.echo(1)
+def test_the_turns_of_other_generators_are_no_part_of_a_time_limit():
+    with cump.Actor(Plain, concurrency=8, call_timeout=1) as actor:
+        streams = [actor.remote.slowing(17, 19, 0.2) for _ in range(8)]  # Each is 16 ahead before it slows.
+        wait_until(lambda: figures_of("Plain")["running"] == 8, "all to be under way")
+        assert list(zip(*streams, strict=True)) == [(number,) * 8 for number in range(19)]
+
+
+def test_a_stream_that_dies_for_anothers_time_limit_is_told_so(gate):
+    with cump.Actor(Plain, (gate,), concurrency=2, call_timeout=1) as actor:
+        bystander = actor.remote.count()
+        next(bystander)
+        assert isinstance(actor.remote.stop().exception(PATIENCE), TimeoutError)
+        with pytest.raises(cump.WorkerDied, match="because another call ran past the call_timeout of 1 s"):
+            list(bystander)
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_closing_an_actor_cuts_off_an_unread_stream_that_holds_up_a_call(cls, is_own):
+    with cump.Actor(cls, name="counter") as actor:
+        other = actor if is_own else cump.Actor.find("counter")
+        short, endless, behind = other.remote.count(3), other.remote.count(), actor.remote.echo(1)
         seen = [next(endless)]
     assert behind.result(0) == 1 and list(short) == [0, 1, 2]
     with pytest.raises(RuntimeError, match="closed before this stream had finished"):

@@ -80,6 +80,7 @@ static void a_cancel_wakes_the_worker_that_was_held_up(void)
             submitted(caller, (struct call){.method = 1, .mailbox = is_own ? mailbox : NULL});
         struct cump_lease *second = submitted(caller, (struct call){.method = 2});
         CHECK(cump_task_take(worker, 2, &taken, AT_ONCE) == CUMP_TIMED_OUT);
+        wait_idly(worker);
         uint32_t wakes = wakes_of(worker);
         command(first, CUMP_DO_CANCEL);
         CHECK(wakes_of(worker) != wakes);

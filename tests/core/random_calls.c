@@ -220,10 +220,10 @@ static void steer_pool(void)
     const struct {
         enum role role;
         enum cump_pool_command command;
-    } commands[] = {{TASK, CUMP_DO_CANCEL},      {TASK, CUMP_DO_CALL_OFF},
-                    {RUNNING, CUMP_DO_CALL_OFF}, {CALLER, CUMP_DO_STOP_FEEDING},
-                    {MAILBOX, CUMP_DO_REPLACE},  {WORKER, CUMP_DO_BECOME_READY},
-                    {POOL, CUMP_DO_CLOSE},       {POOL, CUMP_DO_END}};
+    } commands[] = {
+        {TASK, CUMP_DO_CANCEL},         {TASK, CUMP_DO_CALL_OFF},   {RUNNING, CUMP_DO_CALL_OFF},
+        {CALLER, CUMP_DO_STOP_FEEDING}, {MAILBOX, CUMP_DO_REPLACE}, {WORKER, CUMP_DO_BECOME_READY},
+        {POOL, CUMP_DO_CUT_STREAMS},    {POOL, CUMP_DO_CLOSE},      {POOL, CUMP_DO_END}};
     size_t index = below(COUNT_OF(commands) - (below(8) ? 2 : 0));
     struct cump_lease *lease = any(commands[index].role);
     if (lease)

@@ -239,7 +239,8 @@ static void open_for_an_owner(void)
     set_owner(0, CUMP_HOLD_MAIN);
 }
 
-/* Buries a worker in its first task, lets a successor start on the next, and ends the pool. */
+/* Buries a worker in its first task, lets a successor start on the next, cuts off a stream and ends the pool.
+ */
 static int act_own(void)
 {
     struct cump_lease *successor = NULL;
@@ -251,6 +252,7 @@ static int act_own(void)
     TRY(attach(cast.worker, 0, REPORT));
     TRY(cump_task_take(successor, 0, &task, AT_ONCE));
     TRY(cump_pool_command(cast.pool, CUMP_DO_CLOSE, PATIENTLY));
+    TRY(cump_pool_command(cast.pool, CUMP_DO_CUT_STREAMS, PATIENTLY));
     TRY(attach(cast.pool, true, FAILURE));
     diary->is_over = true;
     return CUMP_OK;
@@ -265,6 +267,10 @@ static void check_owner(void)
     uint64_t failure = outcome_of(cast.pool);
     CHECK(failure == FAILURE || (failure == 0 && !diary->is_over));
     for (unsigned i = 1; i <= TASKS; i++) {
+        if (state_of(cast.tasks[i]) == CUMP_TASK_CANCELLED) {
+            CHECK(i == STREAMING && CUMP_TASK_AT(cump_lease_ref(cast.tasks[i]))->flags & CUMP_TASK_CUT_OFF);
+            continue;
+        }
         bool has_died = i == GIVEN_A_QUEUE && state_of(cast.tasks[i]) == CUMP_TASK_DIED;
         CHECK(has_died || state_of(cast.tasks[i]) == CUMP_TASK_ENDED);
         CHECK(outcome_of(cast.tasks[i]) == (has_died ? REPORT : failure));

@@ -381,7 +381,7 @@ HANDLE_TYPE(mailbox, "Mailbox");
 
 static PyMethodDef worker_methods[] = {
     COMMON_METHODS, {"send", CUMP_FAST(send_message), NULL}, {"take", take, METH_VARARGS, NULL}, {0}};
-static PyGetSetDef worker_properties[] = {ID, {0}};
+static PyGetSetDef worker_properties[] = {ID, WORD("flags", cump_worker, flags), {0}};
 HANDLE_TYPE(worker, "Worker");
 
 static PyMethodDef task_methods[] = {COMMON_METHODS,
@@ -392,5 +392,6 @@ static PyMethodDef task_methods[] = {COMMON_METHODS,
                                      {"open_stream", open_stream, METH_NOARGS, NULL},
                                      {"wait", await_task, METH_O, NULL},
                                      {0}};
-static PyGetSetDef task_properties[] = {ID, WORD("method", cump_task, method), {0}};
+static PyGetSetDef task_properties[] = {
+    ID, WORD("method", cump_task, method), WORD("flags", cump_task, flags), {0}};
 HANDLE_TYPE(task, "Task");
