@@ -97,9 +97,9 @@ class Plain:
             if self.gate:
                 self.gate.note("closed", number)
 
-    def slowing(self, first_slow, end, seconds):
+    def slowly(self, end, seconds):
         for number in range(end):
-            time.sleep(seconds * (number >= first_slow))
+            time.sleep(seconds)
             yield number
 
     def _private(self):

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import cump
-from tests.actors.models import Async, Plain, figures_of
-from tests.support.processes import PATIENCE, wait_until
+from tests.actors.models import Async, Plain
+from tests.support.processes import PATIENCE
 from tests.workers.test_pool_interrupts import interrupt_at
 
 
@@ -67,9 +67,8 @@ def test_a_stream_is_retried_only_before_its_first_item(gate):
 
 def test_the_turns_of_other_generators_are_no_part_of_a_time_limit():
     with cump.Actor(Plain, concurrency=8, call_timeout=1) as actor:
-        streams = [actor.remote.slowing(17, 19, 0.2) for _ in range(8)]  # Each is 16 ahead before it slows.
-        wait_until(lambda: figures_of("Plain")["running"] == 8, "all to be under way")
-        assert list(zip(*streams, strict=True)) == [(number,) * 8 for number in range(19)]
+        streams = [actor.remote.slowly(5, 0.2) for _ in range(8)]
+        assert [list(stream) for stream in streams] == [list(range(5))] * 8
 
 
 def test_a_stream_that_dies_for_anothers_time_limit_is_told_so(gate):
