@@ -154,7 +154,7 @@ def fault_in(target: Any, shape: tuple[int, ...]) -> str | None:
 
 
 def _is_compressed(tensor: Any) -> bool:
-    return str(tensor.layout).endswith(("_csr", "_csc", "_bsr", "_bsc"))
+    return str(tensor.layout).endswith(("csr", "csc", "bsr", "bsc"))
 
 
 @functools.cache
