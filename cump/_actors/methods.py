@@ -72,7 +72,7 @@ def methods_of(cls: type) -> dict[str, Method]:
         function = getattr(cls, name, None) if name == "__call__" or not name.startswith("_") else None
         declared_as = "forward" if function is module_call else name
         if callable(function) and not isinstance(function, type):
-            function = getattr(cls, declared_as)
+            function = getattr(cls, declared_as, function)
             batching = getattr(function, "_cump_batching", None)
             is_async = _is_any(function, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
             methods[name] = Method(

@@ -32,7 +32,9 @@ class IMapIterator:
         self._feed.lose_reader()
 
     def next(self, timeout: float | None = None) -> Any:
-        return self._feed[timeout]
+        feed = self._feed
+        del self  # A traceback would keep it, and the input would go on being read.
+        return feed[timeout]
 
     __next__ = next
 

@@ -94,29 +94,31 @@ def _hides_arrays(value: object) -> bool:
     return False
 
 
-def arrays_in(
-    value: Any, side: str = "", path: tuple[Any, ...] = ()
-) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """For into=, `side` is "message" or "target", and arrays that are out of reach are an error."""
+def arrays_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if is_array(value):
         yield path, value
-    elif (items := _items(prepare(value) if side == "target" else value)) is not None:
+    for key, item in (_items(value) or {}).items():
+        yield from arrays_in(item, (*path, key))
+
+
+def _targets_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if value is None or isinstance(value, int | float | str | bytes):
+        return
+    if is_array(value):
+        yield path, value
+    elif (items := _items(prepare(value))) is not None:
         for key, item in items.items():
-            yield from arrays_in(item, side, (*path, key))
-    elif side and _hides_arrays(value):
+            yield from _targets_in(item, (*path, key))
+    elif _hides_arrays(value):
         raise ValueError(
             f"into= can't reach the tensors inside the {type(value).__name__} that is {_name(path)} of the "
-            f"{side}; the message stays. It follows modules, dicts, lists, tuples and dataclasses"
+            "target; the message stays. It follows modules, dicts, lists, tuples and dataclasses"
         )
-    elif side == "target" and (isinstance(value, bytearray | memoryview) or not (path or _is_plain(value))):
+    elif not path or isinstance(value, bytearray | memoryview):
         raise ValueError(
             f"into= fills tensors and arrays, not the {type(value).__name__} that is {_name(path)} of the "
             "target; the message stays"
         )
-
-
-def _is_plain(value: object) -> bool:
-    return value is None or isinstance(value, int | float | str | bytes)
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -206,7 +208,8 @@ def write(target: Any, source: Any) -> None:
         target[...] = source
         return
     torch = sys.modules["torch"]
-    if target.layout is torch.strided and not (target.is_quantized or target.is_inference()):
+    is_plain = {type(target), type(source)} <= {torch.Tensor, torch.nn.Parameter}
+    if is_plain and target.layout is torch.strided and not (target.is_quantized or target.is_inference()):
         target.detach().copy_(source.detach())  # Ctrl-C could leave a `with` block's grad mode in force.
         return
     with torch.inference_mode() if target.is_inference() else torch.no_grad():
@@ -234,31 +237,36 @@ def _replace(value: Any, path: tuple[Any, ...], targets: dict[Any, Any]) -> Any:
     return value
 
 
-def _range_of(array: Any) -> tuple[int, int]:
-    """The addresses of a dense tensor's storage or a NumPy array's elements. Empty for any other."""
-    if type(array) is getattr(sys.modules.get("numpy"), "ndarray", None):
-        start, nbytes = frameworks.extent(array.ctypes.data, array.shape, array.strides, array.itemsize)
-        return start, start + nbytes
+def _place_of(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
+    """The address, shape, strides in bytes and item size of a dense array. Any other counts as empty."""
     with contextlib.suppress(AttributeError, RuntimeError):
-        storage = array.untyped_storage()
-        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-    return 0, 0
+        size, shape = array.itemsize, tuple(array.shape)
+        if _is_tensor(array):
+            return array.data_ptr(), shape, tuple(size * stride for stride in array.stride()), size
+        return array.ctypes.data if hasattr(array, "ctypes") else array.data.ptr, shape, array.strides, size
+    return 0, (0,), (0,), 0
 
 
 def _set_apart(sources: dict[Any, Any], targets: dict[Any, Any]) -> None:
     """Copy each source that a write could change first, as one that came by reference may be a target."""
-    ranges = sorted(map(_range_of, targets.values()))
-    furthest = list(itertools.accumulate((end for _, end in ranges), max, initial=0))
-    for path, source in sources.items():
-        start, end = _range_of(source)
-        if furthest[bisect.bisect_left(ranges, (end,))] > start:
+    places = {path: (_place_of(sources[path]), _place_of(targets[path])) for path in sources}
+    changed = sorted(
+        frameworks.extent(*written)
+        for path, (read, written) in places.items()
+        if read != written or sources[path].dtype != targets[path].dtype
+    )
+    furthest = list(itertools.accumulate(map(sum, changed), max, initial=0))
+    for path, (read, _) in places.items():
+        start, nbytes = frameworks.extent(*read)
+        if nbytes and furthest[bisect.bisect_left(changed, (start + nbytes,))] > start:
+            source = sources[path]
             sources[path] = source.detach().clone() if _is_tensor(source) else source.copy()
 
 
 def fill(message: Any, target: Any) -> Any:
     """Copy, once all is known to match, and return the message with the target's tensors in place."""
     try:
-        sources, targets = dict(arrays_in(message, "message")), dict(arrays_in(target, "target"))
+        sources, targets = dict(arrays_in(message)), dict(_targets_in(target))
     except RecursionError:
         raise ValueError("into= can't follow a container that holds itself; the message stays") from None
     _check(sources, targets)

@@ -105,7 +105,7 @@ class FromWorkers(torch_loader.Iterator):
         words = ("loader", "the DataLoader's worker", "timeout")
         crew = Crew(plan, self._starter, words, "DataLoader", 0, limit)
         self._starter.crew = weakref.ref(crew)
-        self._end_workers = Finalize(self, _end_workers, (crew, self._orders))
+        self._end_workers = Finalize(self, _end_workers, (crew, self._starter, self._orders))
         return crew
 
     def begin_epoch(self, loader: Any) -> None:
@@ -264,7 +264,7 @@ def _copy_of(indices: Any) -> Any:
     return indices.clone() if isinstance(indices, torch.Tensor) else copy.deepcopy(indices)
 
 
-def _end_workers(crew: Crew, orders: collections.deque[_Order]) -> None:
+def _end_workers(crew: Crew, starter: Starter, orders: collections.deque[_Order]) -> None:
     deadline = time.monotonic() + _TIME_TO_FINISH
     try:
         with contextlib.suppress(Error):
@@ -272,7 +272,7 @@ def _end_workers(crew: Crew, orders: collections.deque[_Order]) -> None:
             orders.clear()
             for task in tasks:
                 task.command(_core.CANCEL)
-            for task in tasks:
+            for task in [] if starter.is_asked else tasks:
                 task.wait(deadline - time.monotonic())
     finally:
         crew.terminate(gently=True)

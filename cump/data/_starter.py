@@ -56,9 +56,14 @@ class Starter:
         self._requests.clear()
         raise Error("the loader has ended")
 
+    @property
+    def is_asked(self) -> bool:
+        """The supervisor is waiting for a replacement, and meanwhile sees no other death."""
+        return bool(self._requests)
+
     def serve(self) -> None:
         """Start the replacement that is wanted, if any."""
-        if not self._requests:
+        if not self.is_asked:
             return
         try:
             self._answers.put(self._requests.pop()())

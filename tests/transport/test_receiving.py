@@ -7,6 +7,7 @@ import itertools
 import multiprocessing
 import pickle
 import signal
+import sys
 import types
 
 import numpy as np
@@ -197,7 +198,6 @@ def test_an_array_that_cannot_take_the_values_is_refused_before_any_write(unfit)
 
 
 UNFIT_PAIRS = {
-    "inside the deque .* of the message": lambda: (collections.deque([torch.ones(1)]), None),
     "not the bytearray": lambda: (bytearray(b"ab"), bytearray(2)),
     "another number of elements": lambda: (torch.eye(3).to_sparse_csr(), torch.ones(3, 3).to_sparse_csr()),
     "can't be converted": lambda: [
@@ -224,7 +224,19 @@ def test_shared_tensors_that_are_also_targets_give_the_values_that_they_had(dtyp
     assert (value_of(first), value_of(second)) == (2, 1)
 
 
-def test_ctrl_c_at_any_instant_of_a_conversion_leaves_grad_mode_on():
+class Unaliased(torch.Tensor):
+    def detach(self):
+        return self.clone()
+
+
+def test_a_subclass_is_written_to_itself_and_other_objects_in_the_message_are_only_returned():
+    target = torch.zeros(2).as_subclass(Unaliased)
+    message = holding({"w": torch.ones(2), "random": np.random.default_rng(0)}).get(into={"w": target})
+    assert target.tolist() == [1, 1] and message["random"].random() == np.random.default_rng(0).random()
+
+
+def test_ctrl_c_at_any_instant_of_a_conversion_leaves_grad_mode_on(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", id)  # A finalizer may be struck.
     for step in itertools.count():
         q, target = holding(torch.ones(2)), nn.Parameter(torch.zeros(2, dtype=torch.float64))
         has_struck = interrupt_at(step, lambda q=q, target=target: q.get(into=target), [])

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import sys
 import time
 import weakref
@@ -107,3 +108,16 @@ def test_a_collection_that_lets_another_thread_read_an_imap_repeats_and_loses_no
             gc.set_threshold(*thresholds)
             gc.callbacks.remove(give_way)
     assert sorted(seen) == list(range(200))
+
+
+def test_an_imap_that_a_tasks_error_has_left_stops_though_the_error_is_kept():
+    pool = cump.Pool(1)
+    with pytest.raises(KeyError) as caught:
+        for _ in pool.imap(fail_for_odd, itertools.count()):
+            pass
+    pool.close()
+    try:
+        in_thread(pool.join).result(PATIENCE / 3)
+    finally:
+        pool.terminate()
+    assert caught.value.args == (1,)
