@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -58,13 +59,21 @@ def signal_this_thread():
     signal.raise_signal(SIGNAL)
 
 
+def await_the_waiter():
+    """Until the main thread sleeps on a futex that is shared, as cump's are and Python's are not."""
+    system_call = Path(f"/proc/self/task/{threading.main_thread().native_id}/syscall")
+    if not system_call.exists():  # As under gVisor.
+        return time.sleep(0.1)
+    wait_until(lambda: system_call.read_text().split()[2:3] == ["0x0"], "the call to wait")
+
+
 def interrupt(call, end_the_wait, kind, send=signal_the_waiter):
     """Signal a call that is waiting, at once give it what it waits for, and return its exception."""
     about_to_call = queue.SimpleQueue()
 
     def peer():
         about_to_call.get()
-        time.sleep(0.003)
+        await_the_waiter()
         send()
         end_the_wait()
 

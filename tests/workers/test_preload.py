@@ -138,6 +138,8 @@ def test_forked_workers_can_use_openmp_and_have_random_numbers_of_their_own(modu
 
 
 def test_openmp_threads_that_cannot_be_stopped_are_refused_and_an_idle_openmp_is_not(module, tmp_path):
+    if hasattr(ctypes.CDLL("libgomp.so.1"), "kmp_get_stacksize"):
+        pytest.skip("LLVM's OpenMP stands in for GNU's here, and survives a fork by itself")
     module("""
 import ctypes, signal
 from cump._process import openmp
