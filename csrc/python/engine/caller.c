@@ -92,16 +92,16 @@ static PyObject *find_unordered(struct cump_py_caller *caller)
 {
     uint64_t sent = CUMP_LOAD(caller->base.state->inputs_sent);
     PyObject *mailbox = NULL;
-    CUMP_LOCK_OBJECT(caller)
+    CUMP_LOCK_OBJECT(caller);
     mailbox = sent == caller->inputs_seen ? Py_XNewRef(caller->unordered) : NULL;
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     if (mailbox)
         return mailbox;
     mailbox = cump_py_mailbox_new(caller->pool, CUMP_FOR_CALLER);
-    CUMP_LOCK_OBJECT(caller)
+    CUMP_LOCK_OBJECT(caller);
     caller->inputs_seen = sent;
     Py_XSETREF(caller->unordered, Py_XNewRef(mailbox));
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     return mailbox;
 }
 
@@ -174,13 +174,13 @@ static PyObject *shorten(struct cump_py_caller *caller, PyObject *function, PyOb
 static unsigned number_for(struct cump_py_caller *caller, PyObject *name)
 {
     PyObject *number = NULL;
-    CUMP_LOCK_OBJECT(caller)
+    CUMP_LOCK_OBJECT(caller);
     Py_ssize_t count = PyDict_Size(caller->method_names);
     number = PyDict_GetItem(caller->method_names, name);
     PyObject *next = !number && count < MOST_NAMES ? PyLong_FromSsize_t(count + 1) : NULL;
     number = next ? PyDict_SetDefault(caller->method_names, name, next) : number;
     Py_XDECREF(next);
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     return number ? (unsigned)PyLong_AsLong(number) : 0;
 }
 

@@ -97,10 +97,10 @@ static PyObject *abandon(PyObject *self, PyObject *unused)
 static int deliver(struct feed *feed, PyObject *future, bool was_awaited)
 {
     int status = 0;
-    CUMP_LOCK_OBJECT(feed)
+    CUMP_LOCK_OBJECT(feed);
     status = cump_py_discard(PyObject_CallMethodOneArg(feed->outcomes, feed->base.state->append, future));
     feed->awaited -= was_awaited;
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     cump_condition_notify(&feed->news);
     return status;
 }
@@ -115,9 +115,9 @@ static PyObject *deliver_finished(PyObject *pair, PyObject *unused)
 
 static void count_awaited(struct feed *feed, int step)
 {
-    CUMP_LOCK_OBJECT(feed)
+    CUMP_LOCK_OBJECT(feed);
     feed->awaited += step;
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
 }
 
 static int deliver_when_done(struct feed *feed, PyObject *future)
@@ -142,10 +142,10 @@ static int fail(struct feed *feed, PyObject *error)
     if (!future)
         return -1;
     int status = 0;
-    CUMP_LOCK_OBJECT(feed)
+    CUMP_LOCK_OBJECT(feed);
     if (!CUMP_EXCHANGE(feed->is_over, true))
         status = cump_py_discard(PyObject_CallMethodOneArg(feed->outcomes, feed->base.state->append, future));
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     cump_condition_notify(&feed->news);
     Py_DECREF(future);
     return status;
@@ -154,9 +154,9 @@ static int fail(struct feed *feed, PyObject *error)
 static bool is_window_full(struct feed *feed)
 {
     bool is_full = false;
-    CUMP_LOCK_OBJECT(feed)
+    CUMP_LOCK_OBJECT(feed);
     is_full = PyObject_Length(feed->outcomes) + feed->awaited >= feed->window;
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     return is_full;
 }
 
@@ -289,14 +289,14 @@ struct view {
 static struct view look(struct feed *feed)
 {
     struct view view = {0};
-    CUMP_LOCK_OBJECT(feed)
+    CUMP_LOCK_OBJECT(feed);
     view.is_quiet = feed->awaited == 0;
     view.is_over = view.is_quiet && CUMP_LOAD(feed->is_over);
     if (PyObject_Length(feed->values) > 0)
         view.value = PyObject_CallMethodNoArgs(feed->values, feed->base.state->popleft);
     else if (PyObject_Length(feed->outcomes) > 0)
         view.future = (struct cump_py_future *)PySequence_GetItem(feed->outcomes, 0);
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     return view;
 }
 
@@ -304,7 +304,7 @@ static struct view look(struct feed *feed)
 static int turn_to(struct feed *feed, struct cump_py_future *future)
 {
     int is_first = 0;
-    CUMP_LOCK_OBJECT(feed)
+    CUMP_LOCK_OBJECT(feed);
     PyObject *first = PyObject_Length(feed->outcomes) > 0 ? PySequence_GetItem(feed->outcomes, 0) : NULL;
     is_first = first == (PyObject *)future;
     Py_XDECREF(first);
@@ -314,7 +314,7 @@ static int turn_to(struct feed *feed, struct cump_py_future *future)
                                                   PyList_GET_ITEM(future->value, i)));
     if (is_first && !PyErr_Occurred())
         PySequence_DelItem(feed->outcomes, 0);
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     cump_condition_notify(&feed->room);
     return PyErr_Occurred() ? -1 : is_first;
 }
@@ -365,9 +365,9 @@ static PyObject *count_on_bar(struct feed *feed, PyObject *value)
     if (!feed->bar || cump_py_discard(PyObject_CallMethod(feed->bar, "update", NULL)) == 0)
         return value;
     PyObject *error = cump_py_take_error();
-    CUMP_LOCK_OBJECT(feed)
+    CUMP_LOCK_OBJECT(feed);
     cump_py_discard(PyObject_CallMethod(feed->values, "appendleft", "(N)", value));
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     return cump_py_raise_again(error);
 }
 

@@ -41,9 +41,9 @@ PyObject *cump_future_new_failed(PyTypeObject *type, PyObject *name, PyObject *n
 static PyObject *task_of(struct cump_py_future *future)
 {
     PyObject *task = NULL;
-    CUMP_LOCK_OBJECT(future)
+    CUMP_LOCK_OBJECT(future);
     task = Py_XNewRef(future->task);
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     return task;
 }
 
@@ -56,7 +56,7 @@ static PyObject *unfinished_task_of(struct cump_py_future *future)
 static void settle(struct cump_py_future *future, PyObject *value, PyObject *error)
 {
     PyObject *task = NULL;
-    CUMP_LOCK_OBJECT(future)
+    CUMP_LOCK_OBJECT(future);
     task = future->task;
     if (task) {
         future->value = Py_XNewRef(value);
@@ -65,7 +65,7 @@ static void settle(struct cump_py_future *future, PyObject *value, PyObject *err
             CUMP_STORE(future->end, CUMP_TASK_RAISED);
         future->task = NULL;
     }
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     Py_XDECREF(task);
     Py_XDECREF(value);
     Py_XDECREF(error);
@@ -86,12 +86,12 @@ static int absorb_domain_error(struct cump_py_future *future)
 static void note_end(struct cump_py_future *future, PyObject *task, int state)
 {
     uint64_t order = CUMP_LOAD(CUMP_TASK_AT(cump_lease_ref(((struct cump_py_handle *)task)->lease))->serial);
-    CUMP_LOCK_OBJECT(future)
+    CUMP_LOCK_OBJECT(future);
     if (!future->end) {
         future->order = order;
         CUMP_STORE(future->end, state);
     }
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
 }
 
 int cump_future_await(struct cump_py_future *future, int64_t deadline)

@@ -69,10 +69,10 @@ static PyObject *find_value(struct result *result)
         Py_SETREF(values, PySequence_InPlaceConcat(values, future_at(result, i)->value));
     if (!values)
         return NULL;
-    CUMP_LOCK_OBJECT(result)
+    CUMP_LOCK_OBJECT(result);
     if (!result->values)
         CUMP_STORE(result->values, Py_NewRef(values));
-    CUMP_UNLOCK_OBJECT()
+    CUMP_UNLOCK_OBJECT();
     Py_DECREF(values);
     return Py_NewRef(result->values);
 }
