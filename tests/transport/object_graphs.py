@@ -231,6 +231,8 @@ class Graph:
         size = self.random.choice([0, 4, 96, *LARGE])
         self.memories.append(memory := bytearray(self.random.randbytes(size)))
         layout = self.random.choice(["bytearray", "bytes", "C", "F", "F"])
+        if layout == "F" and self.for_torch and pickle.DEFAULT_PROTOCOL >= 5:
+            layout = "C"  # The standard library's pickler then fails on a large buffer in that order.
         if layout == "bytes":
             memory = bytes(memory)
         elif layout != "bytearray":

@@ -109,6 +109,8 @@ def reduce_to_ordinary(array: NDArray[Any]) -> Any:
     if type(array) is not np.ndarray:
         reducer = _own_reducer(type(array))
         return reducer(array) if reducer else NotImplemented
+    if pickle.DEFAULT_PROTOCOL >= 5:  # From Python 3.14. It keeps more of the layout, and copies only once.
+        return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     if array.nbytes < _WORTH_A_SPAN or array.dtype.hasobject or not array.dtype.isnative:
         return array.__reduce__()
     return _rebuild_ordinary, ("F" if array.flags.fnc else "C", *_reduce(array, False)[1])
