@@ -1,5 +1,6 @@
 """A new process gets a model: by attaching to a resident one, or from a safetensors file in memory."""
 
+import ctypes
 import json
 import math
 import os
@@ -71,7 +72,9 @@ def write_safetensors(fd, shapes):
 
 
 def write_file(links, shapes):
-    links["file"] = os.memfd_create("weights")
+    links["file"] = ctypes.CDLL(None).memfd_create(
+        b"weights", 0
+    )  # Some builds of Python lack os.memfd_create.
     write_safetensors(links["file"], shapes)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import math
 import queue
@@ -12,8 +13,26 @@ import time
 _RECHECK = 1.0  # Seconds. A waiter may be interrupted before it has woken the next.
 
 
+def _start_from_aside(thread: threading.Thread) -> None:
+    """From a thread that runs no handler, since one could leave threading's own lock held: see Lock."""
+    errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def start() -> None:
+        try:
+            thread.start()
+        except Exception as error:
+            return errors.put(error)
+        errors.put(None)
+
+    _thread.start_new_thread(start, ())
+    if error := errors.get():
+        raise error
+
+
 def start_thread(thread: threading.Thread) -> None:
     """Thread.start, which can hide a signal handler's error behind one about its own lock."""
+    if sys.version_info >= (3, 14) and threading.current_thread() is threading.main_thread():
+        return _start_from_aside(thread)
     handled = sys.exc_info()[1]
     try:
         thread.start()
@@ -21,6 +40,19 @@ def start_thread(thread: threading.Thread) -> None:
         if error.__context__ is handled or error.__context__ is None:
             raise
         raise error.__context__ from None
+
+
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A reentrant lock. On Python 3.14, Ctrl-C can leave a plain one held as a `with` block begins."""
+
+    def __enter__(self) -> None:  # type: ignore[override]
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self.acquire, [True]))
+        except BaseException:
+            if taken:
+                self.release()
+            raise
 
 
 class Latch:

@@ -13,12 +13,12 @@ from __future__ import annotations
 import builtins
 import os
 import sys
-import threading
 from types import ModuleType
 from typing import Any
 
 from cump._code import strays, teardown
 from cump._code.script import Script, guarded_script
+from cump._latch import Lock
 
 MAIN_NAMES = ("__main__", "__mp_main__")
 
@@ -67,12 +67,12 @@ class Namespace:
 
 _by_token: dict[bytes, Namespace] = {}
 _by_identity: dict[int, Namespace] = {}
-_creating = threading.RLock()
+_creating = Lock()
 
 
 def _forget_lock() -> None:
     global _creating
-    _creating = threading.RLock()
+    _creating = Lock()
 
 
 os.register_at_fork(after_in_child=_forget_lock)

@@ -11,7 +11,7 @@ from concurrent.futures import Future, InvalidStateError, _base
 from threading import get_ident
 from typing import Any, NoReturn, TypeVar
 
-from cump._latch import Latch
+from cump._latch import Latch, Lock
 
 _T = TypeVar("_T")
 
@@ -44,7 +44,7 @@ class _Facade:
 
     def append(self, waiter: Any) -> None:
         if not isinstance(waiter.event, Latch):  # Nobody has used it yet.
-            waiter.event = Latch()
+            waiter.event, waiter.lock = Latch(), Lock()
         if self._future._state == _base.PENDING:
             self._future._listen(waiter, functools.partial(_tell, waiter))
 

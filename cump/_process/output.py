@@ -10,10 +10,10 @@ import codecs
 import contextlib
 import os
 import sys
-import threading
 from multiprocessing.connection import wait
 
 from cump._compat import cpython
+from cump._latch import Lock
 from cump._process.descriptor import Descriptor
 
 _READ_SIZE = 1 << 20  # More than a pipe holds, so that one read takes everything.
@@ -25,7 +25,7 @@ class _Relay:
         self.write_ends = (Descriptor(pipes["stdout"][1]), Descriptor(pipes["stderr"][1]))
         decoder = codecs.getincrementaldecoder("utf-8")
         self._sources = {Descriptor(fd): (name, decoder("replace")) for name, (fd, _) in pipes.items()}
-        self._copying = threading.RLock()
+        self._copying = Lock()
         for source in self._sources:
             os.set_blocking(source.number, False)
         # ipykernel 6 sends the output of a threading.Thread to the cell that started it, for good.
@@ -53,12 +53,12 @@ class _Relay:
 
 
 _relay: _Relay | None = None
-_starting = threading.Lock()
+_starting = Lock()
 
 
 def _forget_relay() -> None:
     global _relay, _starting
-    _relay, _starting = None, threading.Lock()
+    _relay, _starting = None, Lock()
 
 
 os.register_at_fork(after_in_child=_forget_relay)

@@ -9,7 +9,6 @@ import contextlib
 import math
 import os
 import signal
-import threading
 import time
 from multiprocessing.connection import wait
 from multiprocessing.reduction import ForkingPickler
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from cump import _core
 from cump._code import namespaces
 from cump._compat import processes
+from cump._latch import Lock
 from cump._process import child, interpreter, lifeline, output, preload, tracker
 from cump._process.death import Death
 from cump._process.descriptor import Descriptor
@@ -47,7 +47,7 @@ class Popen:
         processes.flush_streams()
         self.returncode: int | None = None
         self._parent_pid = os.getpid()
-        self._reaping = threading.RLock()
+        self._reaping = Lock()
         self._passed = [-1]  # The launch file comes first.
         self._owned: list[Descriptor] = []
         self._report: tuple[Descriptor, int] | None = None  # The launch file, and where its report starts.

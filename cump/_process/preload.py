@@ -11,11 +11,11 @@ import os
 import pickle
 import signal
 import socket
-import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
 from cump._errors import WorkerDied
+from cump._latch import Lock
 from cump._process import interpreter, lifeline, output
 from cump._process.death import Death
 from cump._process.descriptor import Descriptor
@@ -86,7 +86,7 @@ class _Server:
 
 _servers: dict[object, _Server] = {}  # The least recently used comes first.
 _retired: list[_Server] = []
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def fork(modules: tuple[str, ...], environment: dict[str, str], fds: list[int]) -> int:
@@ -150,7 +150,7 @@ def _retire(server: _Server) -> None:
 
 def _forget_servers() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = Lock()
     _retired.clear()
     while _servers:
         _servers.popitem()[1].disconnect()

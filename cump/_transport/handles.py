@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import copyreg
 import os
-import threading
 import weakref
 from typing import Any
 
 from cump import _core
 from cump._compat import processes
+from cump._latch import Lock
 from cump._transport import domain, lifecycle
 
 # One handle for each queue, since it carries this process's role as producer or reader.
 _handles: weakref.WeakValueDictionary[int, _core.Handle] = weakref.WeakValueDictionary()
-_lock = threading.RLock()
+_lock = Lock()
 
 
 def intern(handle: _core.Handle) -> _core.Handle:
@@ -63,7 +63,7 @@ def portable(handle: _core.Handle) -> object:
 
 def _forget_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = Lock()
 
 
 def install() -> None:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from cump import _core
 from cump._errors import DomainError
-from cump._latch import Latch, start_thread
+from cump._latch import Latch, Lock, start_thread
 
 _T = TypeVar("_T")
 
@@ -120,13 +120,13 @@ class Notifier:
     def __init__(self, name: str, pool: _core.Pool) -> None:
         self._name, self._pool = name, pool
         self._keys = itertools.count(1)
-        self._locks: dict[int, threading.RLock] = {}  # These two are by pid, for a forked child.
+        self._locks: dict[int, Lock] = {}  # These two are by pid, for a forked child.
         self._shifts: dict[int, _Shift] = {}
 
     def add(self, task: _core.Task | None, function: Callable[[], object]) -> None:
         """With no task, the function is due at once."""
         pid, key = os.getpid(), next(self._keys)
-        with self._locks.get(pid) or self._locks.setdefault(pid, threading.RLock()):
+        with self._locks.get(pid) or self._locks.setdefault(pid, Lock()):
             if (shift := self._shifts.get(pid)) is None:
                 shift = _Shift()
                 shift.watches.add(self._pool, _core.ONCE, 0)

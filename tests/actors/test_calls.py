@@ -93,6 +93,7 @@ def test_async_methods_share_a_loop_and_cancelling_a_wait_cancels_the_call(gate)
         assert await asyncio.gather(*(actor.remote.meet(3) for _ in range(3))) == [True] * 3
         assert await asyncio.gather(*map(actor.remote.in_threes, "abc")) == [(x, 3) for x in "abc"]
         waiting = asyncio.ensure_future(actor.remote.linger())
+        await asyncio.sleep(0)  # A task that is cancelled before its first step has awaited nothing.
         await asyncio.to_thread(gate.await_arrival)
         waiting.cancel()
         assert await asyncio.to_thread(gate.await_notes, "closed") == ["linger"]

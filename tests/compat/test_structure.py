@@ -28,7 +28,7 @@ C_MAY_INCLUDE = {folder: C_LAYERS[: place + 1] for place, folder in enumerate(C_
 C_MAY_INCLUDE["keeper"] = ["ledger", "member", "channel", "pool", "keeper"]
 
 # The first have an underscore only to avoid clashes, and the second have none but are undocumented.
-DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace"}
+DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace", "_thread"}
 UNDOCUMENTED = re.compile(
     r"multiprocessing\.(util|spawn|resource_tracker|forkserver|popen_\w+|process\.ORIGINAL_DIR"
     r"|context\.[gs]et_spawning_popen)\b|linecache\.cache\b"
@@ -134,7 +134,7 @@ def test_no_private_name_of_another_library_is_used_outside_compat():
 @pytest.mark.parametrize(
     "source",
     [
-        "import _thread",
+        "import _posixsubprocess",
         "from torch.utils.data._utils import collate",
         "from multiprocessing import util",
         "import multiprocessing.spawn",

@@ -1,6 +1,7 @@
 """A program's finalizers run at its exit as they do under the standard library."""
 
 import gzip
+import sys
 
 import pytest
 
@@ -75,10 +76,16 @@ GUARD = "\nif __name__ == '__main__':\n    main()\n    leave_things('parent')\n"
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_finalizers_run_as_under_spawn_in_parent_and_worker(program):
     ours, theirs = (run_script(PRELUDE + PROGRAMS[program] + GUARD, kind) for kind in ("cump", "stdlib"))
-    assert "parent (0.0, 0.0, 0) True" in theirs.stdout
-    assert (ours.stdout, ours.stderr) == (theirs.stdout, theirs.stderr)
+    assert "parent (0.0, 0.0, 0) True" in ours.stdout and ours.stderr == theirs.stderr
+    lines = iter(ours.stdout.splitlines())
+    assert all(line in lines for line in theirs.stdout.splitlines())
+    # From 3.14 on, the standard library misses some of them.
+    assert ours.stdout == theirs.stdout or sys.version_info >= (3, 14)
 
 
+@pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="its gzip loses what a class leaves open, in any program"
+)
 def test_files_that_code_sent_by_value_leaves_open_are_flushed(tmp_path):
     source = """
         import sys, cump, gzip

@@ -25,6 +25,7 @@ def interrupt_at(step, call, kept):
     def strike(frame, event, argument):
         if event in ("call", "c_return") and next(steps) == step:
             struck.append(step)
+            del argument  # A real handler's frame would not keep the callee alive.
             raise KeyboardInterrupt
 
     try:

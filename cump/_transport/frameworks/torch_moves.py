@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import functools
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from cump._compat import cpython
 from cump._imports import after_import
+from cump._latch import Lock
 
 _KINDS = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.storage.UntypedStorage")
 
-moving = threading.RLock()
+moving = Lock()
 """Held from finding that a storage is private until it has moved, so that it moves only once."""
 
 
@@ -66,7 +66,7 @@ def _watch_share_memory(module: Any) -> None:
 
 def _forget_lock() -> None:
     global moving
-    moving = threading.RLock()
+    moving = Lock()
 
 
 def install() -> None:
