@@ -58,11 +58,15 @@ class Client:
         self.send("configurationDone")
 
 
+def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def kill_tree(job):
     if job.poll() is None:
-        for process in [*psutil.Process(job.pid).children(recursive=True), job]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill_all([*psutil.Process(job.pid).children(recursive=True), job])
         job.wait()
 
 
@@ -87,5 +91,7 @@ def test_a_breakpoint_in_a_worker_is_hit(tmp_path):
         worker.send("stackTrace", threadId=thread)
         top = worker.expect("stackTrace")["stackFrames"][0]
         assert (top["name"], top["line"]) == ("work", 3)
+        # A child to which no editor has attached would wait for one after the job has ended.
+        cleanup.callback(kill_all, psutil.Process(job.pid).children(recursive=True))
         worker.send("continue", threadId=thread)
         assert job.wait(PATIENCE) == 0
