@@ -26,20 +26,12 @@ static bool is_row_major(const struct cump_tensor *tensor)
     return true;
 }
 
-static bool has_own_values(struct cump_state *state, PyObject *tensor)
-{
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(state->tensor_checks); i++)
-        if (cump_is_not_false(PyObject_CallOneArg(PyTuple_GET_ITEM(state->tensor_checks, i), tensor)))
-            return false;
-    return true;
-}
-
 /* 1 if it has taken the piece, 0 if that is left to torch. One GPU can take part. */
 static int add_piece(struct job *job, PyObject *object, const struct piece *piece)
 {
     struct cump_tensor tensor;
     struct cump_memory *memory = NULL;
-    if (!cump_is_tensor(job->state, object) || !has_own_values(job->state, object) ||
+    if (!cump_is_tensor(job->state, object) || !cump_tensor_has_own_values(job->state, object) ||
         !cump_tensor_describe(job->state, object, &tensor) || !is_row_major(&tensor) ||
         tensor.bytes != (uint64_t)piece->tensor_bytes ||
         cump_memory_of_ordinal(tensor.ordinal, &memory) < 0 ||

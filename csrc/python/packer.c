@@ -326,9 +326,29 @@ static int read_dress(struct cump_state *state, PyObject *tensor)
 
 /* A tensor, with the memory that it had when it was exported. */
 struct export {
-    PyObject *tensor, *storage;
+    PyObject *tensor;
     struct source source;
 };
+
+/* NULL, with no exception, for a tensor that turns out to be shared. */
+static struct cump_guard *guard_source(struct cump_packer *packer, PyObject *tensor, bool is_host,
+                                       bool *is_shared)
+{
+    struct cump_state *state = cump_state_of(packer);
+    struct cump_guard *guard =
+        is_host || !state->is_gpu_shared ? cump_guard_of_tensor(state, tensor, is_host) : NULL;
+    PyObject *storage =
+        guard || PyErr_Occurred() ? NULL : PyObject_CallMethodNoArgs(tensor, state->untyped_storage);
+    if (!storage)
+        return guard;
+    PyObject *ask = is_host ? state->is_torch_shared : state->is_gpu_shared;
+    bool is_special = ask && cump_is_not_false(PyObject_CallOneArg(ask, storage));
+    *is_shared = packer->share == Py_None && is_special;
+    if (!*is_shared && !PyErr_Occurred())
+        guard = cump_guard_new(state, storage, is_host && !is_special);
+    Py_DECREF(storage);
+    return guard;
+}
 
 static int snapshot_tensor(struct cump_packer *packer, struct export *export, bool *is_shared)
 {
@@ -341,16 +361,11 @@ static int snapshot_tensor(struct cump_packer *packer, struct export *export, bo
         source->early = early;
         return add_snapshot(packer, source);
     }
-    export->storage = PyObject_CallMethodNoArgs(export->tensor, state->untyped_storage);
-    if (!export->storage)
-        return -1;
-    PyObject *ask = is_host ? state->is_torch_shared : state->is_gpu_shared;
-    bool is_special = ask && cump_is_not_false(PyObject_CallOneArg(ask, export->storage));
-    *is_shared = goes_by_reference(packer, source->start) || (packer->share == Py_None && is_special);
-    if (*is_shared || PyErr_Occurred())
-        return 0;
-    struct cump_guard *guard = cump_guard_new(state, export->storage, is_host && !is_special);
-    int taken = guard ? cump_guard_covers(guard, source->start, source->bytes) : -1;
+    *is_shared = goes_by_reference(packer, source->start);
+    struct cump_guard *guard = *is_shared ? NULL : guard_source(packer, export->tensor, is_host, is_shared);
+    if (!guard)
+        return PyErr_Occurred() ? -1 : 0;
+    int taken = cump_guard_covers(guard, source->start, source->bytes);
     if (taken > 0 && source->stream && guard->is_resizable) {
         PyObject *result = PyObject_CallOneArg(state->keep_for_stream, export->tensor);
         Py_XDECREF(result);
@@ -359,7 +374,7 @@ static int snapshot_tensor(struct cump_packer *packer, struct export *export, bo
     source->owner = (PyObject *)guard;
     if (taken > 0)
         taken = watch(packer, guard) < 0 ? -1 : add_snapshot(packer, source);
-    Py_XDECREF(guard);
+    Py_DECREF(guard);
     return taken;
 }
 
@@ -411,7 +426,6 @@ static int export_tensor(struct cump_packer *packer, PyObject *object, uint8_t d
     export.source.memory = packer->last_memory;
     export.source.stream = packer->last_stream;
     int taken = status < 0 ? fail(packer, status) : take_export(packer, &export, span, is_shared);
-    Py_XDECREF(export.storage);
     return PyErr_Occurred() ? -1 : taken;
 }
 

@@ -7,12 +7,12 @@
  */
 #include "storage.h"
 
+#include <dlfcn.h>
 #include <search.h>
 
 typedef void deleter(void *context);
 
-/* The start of a c10::StorageImpl's own fields. cump/_compat/torch.py finds where they are, and tries them.
- */
+/* The start of a c10::StorageImpl's own fields. cump/_compat/torch_memory.py finds where they are. */
 struct cump_torch_storage {
     char *data;
     deleter *free;
@@ -35,6 +35,12 @@ static Py_ssize_t fields_offset;    /* in a StorageImpl */
 static Py_ssize_t allocator_offset; /* from those fields */
 static Py_ssize_t tensor_offset;    /* of the TensorImpl's address, in a Python tensor */
 static Py_ssize_t storage_offset;   /* of the StorageImpl's address, in that */
+static Py_ssize_t keys_offset;      /* of its dispatch keys, in that too */
+
+/* From torch's C interface, or NULL. A handle is the address of a TensorImpl's address. */
+static int32_t (*make_view)(void *handle, int64_t dimensions, const int64_t *shape, const int64_t *strides,
+                            int64_t offset, void **view);
+static int32_t (*delete_view)(void *view);
 
 /* What torch gives a new storage on the host, and on a GPU. */
 static void *allocators[2];
@@ -127,23 +133,51 @@ static struct cump_torch_storage *fields_of(struct cump_state *state, PyObject *
     return object ? (struct cump_torch_storage *)(object + fields_offset) : NULL;
 }
 
+static struct cump_torch_storage *fields_of_handle(void *handle)
+{
+    char *storage = CUMP_LOAD(*(char **)(*(char **)handle + storage_offset));
+    return storage ? (struct cump_torch_storage *)(storage + fields_offset) : NULL;
+}
+
+static struct cump_guard *new_guard(struct cump_state *state, struct cump_torch_storage *fields, bool keeps)
+{
+    struct cump_guard *guard = (struct cump_guard *)PyType_GenericAlloc(state->guard_type, 0);
+    if (!guard || !fields)
+        return guard;
+    guard->fields = fields;
+    guard->is_resizable = fields->is_resizable;
+    guard->start = CUMP_LOAD(fields->data);
+    guard->deferral = keeps ? defer(fields) : NULL;
+    guard->bytes = CUMP_LOAD(fields->bytes);
+    if (CUMP_LOAD(fields->data) != guard->start)
+        guard->bytes = 0; /* another thread was quicker, so it covers nothing */
+    return guard;
+}
+
 struct cump_guard *cump_guard_new(struct cump_state *state, PyObject *storage, bool keeps)
 {
     struct cump_torch_storage *fields = fields_of(state, storage);
-    struct cump_guard *guard =
-        PyErr_Occurred() ? NULL : (struct cump_guard *)PyType_GenericAlloc(state->guard_type, 0);
-    if (!guard)
+    struct cump_guard *guard = PyErr_Occurred() ? NULL : new_guard(state, fields, keeps);
+    if (guard)
+        guard->storage = Py_NewRef(storage);
+    return guard;
+}
+
+/* A storage's Python object lives as long as the storage, and hundreds for each message set off the garbage
+ * collector's full passes. A view that only C knows of keeps the storage just as well. */
+struct cump_guard *cump_guard_of_tensor(struct cump_state *state, PyObject *tensor, bool is_host)
+{
+    const int64_t none[1] = {0};
+    void *view = NULL;
+    if (!make_view || make_view((char *)tensor + tensor_offset, 0, none, none, 0, &view) != 0)
         return NULL;
-    guard->storage = Py_NewRef(storage);
-    guard->fields = fields;
-    guard->is_resizable = fields && fields->is_resizable;
-    if (fields) {
-        guard->start = CUMP_LOAD(fields->data);
-        guard->deferral = keeps ? defer(fields) : NULL;
-        guard->bytes = CUMP_LOAD(fields->bytes);
-        if (CUMP_LOAD(fields->data) != guard->start)
-            guard->bytes = 0; /* another thread was quicker, so it covers nothing */
-    }
+    struct cump_torch_storage *fields = fields_of_handle(view);
+    bool suits = fields && (!is_host || CUMP_LOAD(fields->free) == private_deleter);
+    struct cump_guard *guard = suits ? new_guard(state, fields, is_host) : NULL;
+    if (guard)
+        guard->view = view;
+    else
+        delete_view(view);
     return guard;
 }
 
@@ -182,7 +216,9 @@ static void dealloc(PyObject *self)
                            replace_deleter(guard->fields, free_later, deferral->free);
         settle_and_unlock(deferral, is_restored);
     }
-    Py_DECREF(guard->storage);
+    if (guard->view)
+        delete_view(guard->view);
+    Py_XDECREF(guard->storage);
     type->tp_free(self);
     Py_DECREF(type);
 }
@@ -225,11 +261,16 @@ PyType_Spec cump_guard_spec = {
 
 struct cump_torch_storage *cump_storage_of_tensor(PyObject *tensor)
 {
-    if (!fields_offset || !tensor_offset || !storage_offset)
-        return NULL;
+    bool is_known = fields_offset && tensor_offset && storage_offset;
+    return is_known ? fields_of_handle((char *)tensor + tensor_offset) : NULL;
+}
+
+uint64_t cump_dispatch_keys(PyObject *tensor)
+{
+    if (!tensor_offset || !keys_offset)
+        return 0;
     char *implementation = *(char **)((char *)tensor + tensor_offset);
-    char *storage = CUMP_LOAD(*(char **)(implementation + storage_offset));
-    return storage ? (struct cump_torch_storage *)(storage + fields_offset) : NULL;
+    return CUMP_LOAD(*(uint64_t *)(implementation + keys_offset));
 }
 
 bool cump_storage_covers(PyObject *tensor, const char *start, uint64_t bytes)
@@ -272,12 +313,17 @@ void cump_storage_allow_resizing(struct cump_torch_storage *fields, bool is_on_g
     }
 }
 
-/* use_storage_layout(fields, allocator, tensor, storage) */
+/* use_storage_layout(fields, allocator, tensor, storage, keys) */
 static PyObject *use_storage_layout(PyObject *module, PyObject *args)
 {
     (void)module;
-    if (!PyArg_ParseTuple(args, "nnnn", &fields_offset, &allocator_offset, &tensor_offset, &storage_offset))
+    if (!PyArg_ParseTuple(args, "nnnnn", &fields_offset, &allocator_offset, &tensor_offset, &storage_offset,
+                          &keys_offset))
         return NULL;
+    bool is_known = fields_offset && tensor_offset && storage_offset;
+    void *library = is_known ? dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    delete_view = library ? (__typeof__(delete_view))dlsym(library, "aoti_torch_delete_tensor_object") : NULL;
+    make_view = delete_view ? (__typeof__(make_view))dlsym(library, "aoti_torch__reinterpret_tensor") : NULL;
     Py_RETURN_NONE;
 }
 

@@ -6,7 +6,8 @@
 
 struct cump_guard {
     PyObject_HEAD
-    PyObject *storage;
+    PyObject *storage;                 /* either this keeps the storage, */
+    void *view;                        /* or this */
     struct cump_torch_storage *fields; /* NULL where this torch's layout is unknown */
     const char *start;                 /* what the storage had when the guard was made */
     uint64_t bytes;
@@ -20,6 +21,10 @@ extern PyMethodDef cump_storage_functions[];
 /* A guard that `keeps` puts off the freeing of the memory until its own end. Any other can only tell. */
 struct cump_guard *cump_guard_new(struct cump_state *state, PyObject *storage, bool keeps);
 
+/* The quicker way, for a tensor on a GPU or in private host memory, which it keeps. Otherwise NULL, with no
+ * exception. */
+struct cump_guard *cump_guard_of_tensor(struct cump_state *state, PyObject *tensor, bool is_host);
+
 bool cump_guard_covers(const struct cump_guard *guard, const char *start, uint64_t bytes);
 
 /* Whether the memory can still be read. Needs no GIL. */
@@ -27,6 +32,9 @@ bool cump_guard_holds(const struct cump_guard *guard);
 
 /* NULL where this torch's layout is unknown. */
 struct cump_torch_storage *cump_storage_of_tensor(PyObject *tensor);
+
+/* 0 where this torch's layout is unknown. */
+uint64_t cump_dispatch_keys(PyObject *tensor);
 
 /* Copies bytes of a host tensor at once, which is quicker than guarding them, if its storage is small and
  * private. Says whether it has. */

@@ -13,19 +13,29 @@ bool cump_is_not_false(PyObject *result)
     return result != Py_False;
 }
 
-/* DLPack would silently drop these: names, a lazy conjugation or negation, and the dtypes that it exports as
- * others. */
+/* DLPack would silently drop names and a lazy conjugation or negation. Each has a dispatch key, so torch is
+ * asked only about a tensor whose keys differ from the last that passed. */
+bool cump_tensor_has_own_values(struct cump_state *state, PyObject *tensor)
+{
+    static uint64_t passed;
+    uint64_t keys = cump_dispatch_keys(tensor);
+    if (keys && keys == CUMP_LOAD(passed))
+        return true;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(state->tensor_checks); i++)
+        if (cump_is_not_false(PyObject_CallOneArg(PyTuple_GET_ITEM(state->tensor_checks, i), tensor)))
+            return false;
+    if (keys == cump_dispatch_keys(tensor))
+        CUMP_STORE(passed, keys);
+    return true;
+}
+
+/* DLPack exports some dtypes as others. */
 bool cump_tensor_is_plain(struct cump_state *state, PyObject *tensor)
 {
     PyObject *dtype = PyObject_GetAttr(tensor, state->dtype);
     int is_exact = dtype ? PySet_Contains(state->exact_dtypes, dtype) : -1;
     Py_XDECREF(dtype);
-    if (is_exact != 1)
-        return false;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(state->tensor_checks); i++)
-        if (cump_is_not_false(PyObject_CallOneArg(PyTuple_GET_ITEM(state->tensor_checks, i), tensor)))
-            return false;
-    return true;
+    return is_exact == 1 && cump_tensor_has_own_values(state, tensor);
 }
 
 /* The export may point to the tensor's own geometry, which another thread may change, so that is copied. */

@@ -24,7 +24,10 @@ static inline bool cump_is_tensor(const struct cump_state *state, PyObject *obje
 /* Consumes a call's result. An error counts as true: Python will meet it again, and say more. */
 bool cump_is_not_false(PyObject *result);
 
-/* Whether its memory holds its values as they are, in a dtype that DLPack has. */
+/* Whether its memory holds its values as they are. */
+bool cump_tensor_has_own_values(struct cump_state *state, PyObject *tensor);
+
+/* The same, in a dtype that DLPack has. */
 bool cump_tensor_is_plain(struct cump_state *state, PyObject *tensor);
 
 /* False unless it is of whole bytes, with no gaps, not empty, and on the host or a CUDA GPU. */

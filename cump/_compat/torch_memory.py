@@ -16,6 +16,7 @@ Storage = Any  # torch.UntypedStorage, most of whose methods are untyped.
 
 _PROBE_BYTES = 1234
 _PROBE_WORDS = 10
+_TENSOR_WORDS = 22  # A TensorImpl has at least as many.
 
 is_mapped = _torch._C.StorageBase.is_shared
 """Whether a host storage is a mapping of torch's own: shared memory, or a file."""
@@ -109,6 +110,17 @@ def _tensor_offsets() -> tuple[int, int]:
     return outer, _offset_of(address_of(tensor.untyped_storage()), tensor._cdata, 4)
 
 
+def keys_offset() -> int:
+    """Where a TensorImpl has its dispatch keys: the one word that a lazy conjugation or negation changes."""
+    tensor = torch.empty(1, dtype=torch.complex64, device="cpu")
+    changed: set[int] = set()
+    for mark in (_torch._C._set_conj, _torch._C._set_neg):
+        before = _words(tensor._cdata, _TENSOR_WORDS)
+        mark(tensor, True)
+        changed.update(i for i, word in enumerate(_words(tensor._cdata, _TENSOR_WORDS)) if word != before[i])
+    return 8 * changed.pop() if len(changed) == 1 else 0
+
+
 def tensor_count(storage: Storage) -> int:
     """How many tensors have it; an array from numpy() is among them. The storage's own object counts too."""
     return ctypes.c_uint32.from_address(address_of(storage) + 8).value - 1
@@ -124,7 +136,9 @@ def find_layout() -> bool:
     """Tell C where a storage keeps its memory, and say whether that is known."""
     with _torch._C._DisableTorchDispatch(), _torch._C.DisableTorchFunction():
         offset = _fields_offset()
-        _core.use_storage_layout(offset, offset and _allocator_offset(offset), *_tensor_offsets())
+        _core.use_storage_layout(
+            offset, offset and _allocator_offset(offset), *_tensor_offsets(), keys_offset()
+        )
         _core.learn_from(torch.empty(1, device="cpu").untyped_storage(), False)
     if not offset:
         warnings.warn(

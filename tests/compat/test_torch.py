@@ -1,6 +1,8 @@
 """What cump assumes of torch."""
 
+import ctypes
 import os
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -19,6 +21,20 @@ def test_a_storages_layout_is_known_and_its_address_is_its_own():
     one, other = torch.ones(4), torch.ones(4)
     addresses = [torch_memory.address_of(tensor.untyped_storage()) for tensor in (one, one[1:], other)]
     assert addresses[0] == addresses[1] != addresses[2]
+
+
+def test_a_tensors_dispatch_keys_are_found_and_tell_what_dlpack_would_drop():
+    def keys(tensor):
+        return ctypes.c_uint64.from_address(tensor._cdata + torch_memory.keys_offset()).value
+
+    plain = torch.ones(2, dtype=torch.complex64)
+    marked = [plain.conj(), torch_tensors.negative_view(plain)]
+    if hasattr(plain, "has_names"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            marked.append(plain.refine_names("named"))
+    assert torch_memory.keys_offset() and keys(plain) == keys(torch.zeros(3, 4))
+    assert keys(plain) not in map(keys, marked)
 
 
 def test_an_alias_sees_its_memory_and_views_follow_a_swap():

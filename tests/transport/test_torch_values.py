@@ -1,6 +1,7 @@
 """Torch tensors of every dtype, layout and type, on the host and the GPU."""
 
 import copyreg
+import gc
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -62,6 +63,27 @@ def test_only_the_elements_in_view_are_copied(device, usage):
     row, column, expanded = round_trip([large[3], large[:, 5], large[0].expand(MIB, -1)])
     assert usage.used(device) < 100 * KIB
     assert (row.shape, column.shape, expanded.stride()) == ((2 * KIB,), (2 * KIB,), (0, 1))
+
+
+def test_lazy_signs_are_kept_among_plain_tensors(device):
+    plain = torch.full((2000,), 1 + 2j, device=device)
+    message = [plain, plain.clone().conj(), plain.clone(), torch._neg_view(plain.clone()), plain.clone()]
+    q = cump.Queue()
+    for into in (None, [torch.zeros_like(plain) for _ in message], [plain.clone().conj() for _ in message]):
+        q.put(message)
+        assert [tensor[-1].item() for tensor in q.get(into=into)] == [1 + 2j, 1 - 2j, 1 + 2j, -1 - 2j, 1 + 2j]
+
+
+def test_a_put_leaves_the_garbage_collector_no_object_for_each_tensor(device):
+    def storages():
+        return sum(type(item) is torch.UntypedStorage for item in gc.get_objects())
+
+    q, message = cump.Queue(), [torch.ones(2000, device=device) for _ in range(50)]
+    q.put(message[0])  # The first on a GPU goes through Python.
+    q.get()
+    before = storages()
+    q.put(message[1:])
+    assert storages() <= before and len(q.get()) == 49
 
 
 def test_a_leaf_keeps_requires_grad_and_can_be_trained(device):
