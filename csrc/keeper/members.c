@@ -105,7 +105,7 @@ void cump_client_hang_up(struct cump_client *client)
     struct cump_process_state state;
     bool has_memory = client->sender && cump_process_read(client->sender, &state) && state.is_forked;
     client->has_ended = !has_memory || cump_client_watch(client, client->sender) < 0;
-    /* One that has a role claims its record as it starts, so this one was killed first, or was never made. */
+    /* One that has a role claims its record as it starts, so this one was killed first. */
     if (client->has_ended && client->member && CUMP_LOAD(CUMP_MEMBER_AT(client->member)->role)) {
         CUMP_STORE(CUMP_MEMBER_AT(client->member)->pid, client->sender);
         CUMP_STORE(CUMP_MEMBER_AT(client->member)->end, CUMP_END_FAILED);

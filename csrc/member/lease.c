@@ -373,7 +373,6 @@ static int take_child_holds(cump_ref child)
 /* The child's holds are taken before it exists, because the parent may drop its own at once afterwards. */
 static void prepare_fork(void)
 {
-    int saved_errno = errno;
     leases.child = cump_member_prepare_fork();
     pthread_mutex_lock(&leases.lock);
     if (leases.child && take_child_holds(leases.child) < 0)
@@ -385,11 +384,13 @@ static void prepare_fork(void)
     if (leases.child && fork_role)
         expect_claim();
     fork_role = 0;
-    errno = saved_errno;
+    errno = 0; /* nothing else tells `resume_parent` whether the fork has failed */
 }
 
 static void resume_parent(void)
 {
+    if (claim.is_due && (errno == EAGAIN || errno == ENOMEM)) /* a child that never was has not failed */
+        CUMP_STORE(CUMP_MEMBER_AT(leases.child)->role, 0);
     pthread_mutex_unlock(&leases.lock);
     cump_member_resume_parent();
     allow_termination();

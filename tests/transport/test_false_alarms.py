@@ -1,10 +1,13 @@
 """ProducerDied reaches the readers whom a death leaves waiting, and no others."""
 
+import ctypes
+import errno
 import multiprocessing
 import os
 import queue
 import re
 import signal
+import struct
 import types
 
 import pytest
@@ -124,6 +127,28 @@ def test_a_fork_that_is_killed_as_it_starts_is_reported():
             process.join(PATIENCE)
             with pytest.raises(cump.ProducerDied):
                 q.get(timeout=10)
+
+
+def refuse_forks():
+    """For this thread, as a limit on processes does for anyone but root."""
+    clone = {"x86_64": 56, "aarch64": 220}[os.uname().machine]
+    load_number, jump_if_equal, answer, fail, allow = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000
+    steps = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, clone), (answer, 0, 0, fail | errno.EAGAIN)]
+    code = ctypes.create_string_buffer(
+        b"".join(struct.pack("HBBI", *s) for s in [*steps, (answer, 0, 0, allow)])
+    )
+    no_new_privileges, set_filter = (38, 1, 0), (22, 2, struct.pack("HP", 4, ctypes.addressof(code)))
+    for arguments in (no_new_privileges, set_filter):
+        assert ctypes.CDLL(None).prctl(*arguments, 0, 0) == 0
+
+
+@in_fresh_interpreter
+def test_a_fork_that_fails_is_no_failed_producer():
+    q = cump.Queue()
+    refuse_forks()
+    with pytest.raises(BlockingIOError):
+        multiprocessing.get_context("fork").Process(target=idle, args=(q,)).start()
+    assert_plainly_empty(q)
 
 
 def test_a_fork_hook_that_blocks_signals_for_a_moment_leaves_none_blocked_in_the_child():
