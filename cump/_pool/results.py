@@ -14,6 +14,9 @@ Callback = Callable[[Any], object] | None
 class AsyncResult(_core.Result[_T]):
     """As multiprocessing's. With a callback, it is ready once that has run."""
 
+    def __copy__(self) -> AsyncResult[_T]:
+        return self
+
 
 class MapResult(AsyncResult[list[_T]]):
     """Ready once every chunk has ended, with the error of the first that failed, if any."""

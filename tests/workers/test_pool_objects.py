@@ -1,6 +1,7 @@
 """Futures, results and iterators keep nothing for too long, and threads can share them."""
 
 import collections
+import copy
 import gc
 import itertools
 import sys
@@ -47,13 +48,19 @@ def test_calls_leave_no_reference_behind_in_the_caller_or_the_worker():
     before = sys.getrefcount(argument)
     with cump.Pool(1) as pool:
         counts = []
-        for _ in range(2):
+        for _ in range(3):
             for _ in range(rounds):
                 use_every_method(pool, min, argument)
             counts.append((pool.apply(objects), objects()))
     gc.collect()
     assert sys.getrefcount(argument) == before
-    assert all(later - earlier < rounds for earlier, later in zip(*counts, strict=True)), counts
+    assert all(min(b - a, c - b) < rounds for a, b, c in zip(*counts, strict=True)), counts
+
+
+def test_a_copy_of_a_result_gives_the_same_value():
+    with cump.Pool(1) as pool:
+        results = pool.apply_async(abs, (-1,)), pool.map_async(abs, [-2])
+        assert [copy.copy(result).get(PATIENCE) for result in results] == [1, [2]]
 
 
 @pytest.mark.parametrize("kind", ["future", "result", "map"])

@@ -9,8 +9,13 @@ struct result {
     PyObject *values;    /* a map's, once they have been asked for; under the object's lock */
     Py_ssize_t finished; /* the futures before this one are done */
     struct cump_condition called_back;
-    bool is_map, has_callbacks;
+    bool is_map;
 };
+
+static bool has_callbacks(const struct result *result)
+{
+    return result->callback || result->error_callback;
+}
 
 static struct cump_py_future *future_at(const struct result *result, Py_ssize_t position)
 {
@@ -32,7 +37,7 @@ static Py_ssize_t await_futures(struct result *result, int64_t deadline)
 
 static int await_ready(struct result *result, int64_t deadline)
 {
-    if (!result->has_callbacks) {
+    if (!has_callbacks(result)) {
         Py_ssize_t position = await_futures(result, deadline);
         return position < 0 ? -1 : position == PyTuple_GET_SIZE(result->futures);
     }
@@ -127,9 +132,8 @@ static int set_up(struct result *result, PyObject *args)
     result->callback = PyObject_IsTrue(callbacks[0]) > 0 ? Py_NewRef(callbacks[0]) : NULL;
     result->error_callback =
         !PyErr_Occurred() && PyObject_IsTrue(callbacks[1]) > 0 ? Py_NewRef(callbacks[1]) : NULL;
-    result->has_callbacks = result->callback || result->error_callback;
     result->futures = PyErr_Occurred() ? NULL : PySequence_Tuple(futures);
-    if (!result->futures || !result->has_callbacks)
+    if (!result->futures || !has_callbacks(result))
         return result->futures ? 0 : -1;
     if (PyTuple_GET_SIZE(result->futures) == 0)
         return cump_py_discard(call_back((PyObject *)result, NULL));
