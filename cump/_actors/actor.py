@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import queue
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +15,7 @@ from cump._actors import calls, replica
 from cump._actors.methods import Method, methods_of, missing
 from cump._compat.processes import Finalize
 from cump._errors import DomainError, Error
+from cump._latch import Lock
 from cump._pool.crew import Crew
 from cump._pool.futures import new_caller
 from cump._process import settings
@@ -164,7 +164,7 @@ class Actor:
             )
             self._crew, self._own_caller = crew, crew.caller
             self._address = _Address(label, crew.pool, crew.caller.mailboxes, crew.caller.on_host, methods)
-            self._restarting = threading.Lock()
+            self._restarting, self._is_restarting = Lock(), False
             self._when_dropped = Finalize(self, crew.let_go)
             if slot:
                 slot[None, None, None, None] = self
@@ -228,18 +228,25 @@ class Actor:
         if not (crew := self._own_crew()):
             raise RuntimeError("only the handle that made an actor can restart it")
         with self._restarting:
-            self._caller().check_open()
-            former = self._versions[0][crew.caller.mailboxes[0].version]
-            new = _arguments(former[0] if args is _SAME else args, former[1] if kwargs is _SAME else kwargs)
-            for index in range(len(self._versions)):
-                if error := self._replace(crew, index, new):
-                    # So that all replicas are alike again.
-                    if kept := [earlier for earlier in range(index) if self._replace(crew, earlier, former)]:
-                        raise Error(
-                            f"the restart failed at replica {index}, and replica(s) {kept} can't go back, "
-                            "so they have the new arguments and the others the old: restart again, or close"
-                        ) from error()
-                    raise error()
+            try:
+                self._is_restarting = True
+                self._replace_all(crew, args, kwargs)
+            finally:
+                self._is_restarting = False
+
+    def _replace_all(self, crew: Crew, args: Iterable[Any], kwargs: Mapping[str, Any] | None) -> None:
+        self._caller().check_open()
+        former = self._versions[0][crew.caller.mailboxes[0].version]
+        new = _arguments(former[0] if args is _SAME else args, former[1] if kwargs is _SAME else kwargs)
+        for index in range(len(self._versions)):
+            if error := self._replace(crew, index, new):
+                # So that all replicas are alike again.
+                if kept := [earlier for earlier in range(index) if self._replace(crew, earlier, former)]:
+                    raise Error(
+                        f"the restart failed at replica {index}, and replica(s) {kept} can't go back, "
+                        "so they have the new arguments and the others the old: restart again, or close"
+                    ) from error()
+                raise error()
 
     def _replace(self, crew: Crew, index: int, arguments: _Arguments) -> Callable[[], BaseException] | None:
         mailbox, versions = crew.caller.mailboxes[index], self._versions[index]
@@ -275,7 +282,7 @@ class Actor:
             with contextlib.suppress(DomainError):
                 crew.when_ended()
                 if waits:
-                    was_ready = crew.pool.wait(_core.ALL_READY, 0) and not self._restarting.locked()
+                    was_ready = crew.pool.wait(_core.ALL_READY, 0) and not self._is_restarting
                     crew.pool.command(_core.CLOSE)
                     crew.pool.command(_core.CUT_STREAMS)  # One that is unread keeps a replica busy.
                     crew.pool.wait(_core.FUTURES_FINISHED, None)
