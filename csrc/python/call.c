@@ -3,6 +3,8 @@
 #include <math.h>
 
 #define LONGEST_TIMEOUT 1e9 /* seconds; any longer is for ever */
+#define COLLECT_AFTER CUMP_SECOND
+#define LONGEST_CHAIN 6 /* from a keepalive to a framework's memory */
 
 static bool has_signal_handler_raised(struct cump_wait *wait)
 {
@@ -47,11 +49,45 @@ int cump_call_begin(struct cump_call *call)
     return status < 0 ? status : cump_janitor_start();
 }
 
+/* Keepalives that cump has dropped and Python has yet to free. Without a GIL, that is left to the thread that
+ * made them, which may be blocked. */
+static int unfreed_keepalives;
+
+static void free_keepalive(PyObject *keepalive)
+{
+    if (PyCapsule_GetContext(keepalive))
+        CUMP_ADD(unfreed_keepalives, -1);
+    Py_DECREF(PyCapsule_GetPointer(keepalive, NULL));
+}
+
+PyObject *cump_py_keepalive(PyObject *object)
+{
+    PyObject *keepalive = PyCapsule_New(object, NULL, free_keepalive);
+    if (keepalive)
+        Py_INCREF(object);
+    return keepalive;
+}
+
+void cump_py_hurry_keepalives(void)
+{
+    if (!CUMP_LOAD(unfreed_keepalives))
+        return;
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t end = cump_now() + COLLECT_AFTER; CUMP_LOAD(unfreed_keepalives) && cump_now() < end;)
+        cump_sleep(10 * CUMP_MS);
+    Py_END_ALLOW_THREADS
+    /* A collection frees one link of such a chain, and leaves the next to the same thread. */
+    for (int left = CUMP_LOAD(unfreed_keepalives) ? LONGEST_CHAIN : 0; left > 0; left--)
+        PyGC_Collect();
+}
+
 /* Freeing an object can run any code, cump's included, and the caller has yet to read its explanation. */
 static void drop_keepalive(void *keepalive)
 {
     char detail[CUMP_DETAIL_BYTES];
     cump_status_save(detail);
+    PyCapsule_SetContext(keepalive, &unfreed_keepalives);
+    CUMP_ADD(unfreed_keepalives, 1);
     Py_DECREF((PyObject *)keepalive);
     cump_status_explain("%s", detail);
 }

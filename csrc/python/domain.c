@@ -229,6 +229,8 @@ static PyObject *sweep(PyObject *module, PyObject *unused)
     cump_call_detach(&call);
     bool goes_on = cump_release_await_keepalives();
     cump_call_end(&call);
+    if (goes_on)
+        cump_py_hurry_keepalives();
     return PyBool_FromLong(goes_on);
 }
 

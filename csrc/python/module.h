@@ -147,6 +147,12 @@ int cump_py_append(PyObject **list, PyObject *item);
 /* A converter for PyArg_ParseTuple. */
 int cump_py_to_address(PyObject *object, void *address);
 
+/* What the core is given in order to keep `object` alive, or NULL with an exception. */
+PyObject *cump_py_keepalive(PyObject *object);
+
+/* For the sweeper: frees what free-threaded Python has left to a thread that stays blocked. */
+void cump_py_hurry_keepalives(void);
+
 /* To be called before a keepalive is given to the core, so that it comes back while the process idles. */
 int cump_need_sweeper(struct cump_state *state);
 

@@ -178,7 +178,10 @@ static int take_steps(struct cump_packer *packer, struct cump_outgoing *outgoing
 int cump_packer_send(struct cump_packer *packer, struct cump_outgoing *outgoing, int steps)
 {
     /* A source on a GPU is read later, so it is kept from its allocator until then. */
-    PyObject *keepalive = packer->has_gpu_source ? Py_XNewRef(packer->keep_late) : NULL;
+    bool must_keep = packer->has_gpu_source && packer->keep_late && steps & CUMP_FILL;
+    PyObject *keepalive = must_keep ? cump_py_keepalive(packer->keep_late) : NULL;
+    if (must_keep && !keepalive)
+        return CUMP_INTERRUPTED;
     bool must_finish = cump_state_of(packer)->is_finishing && packer->has_gpu_source;
     int status;
     CUMP_RUN(packer->call, status, take_steps(packer, outgoing, steps, &keepalive, must_finish));

@@ -334,7 +334,9 @@ static PyObject *lend(PyObject *module, PyObject *args)
         return NULL;
     if (((struct cump_state *)PyModule_GetState(module))->is_finishing)
         loan = 0; /* the earlier one stands for a copy by now */
-    Py_INCREF(keep);
+    keep = cump_py_keepalive(keep);
+    if (!keep)
+        return NULL;
     int status = cump_call_begin(&call);
     if (status == CUMP_OK)
         status = cump_memory_of_ordinal(device, &memory);

@@ -42,7 +42,16 @@ register(processes.release_current_process)
 register(_release_reducers)
 _releases += cpython.typing_cache_clearers
 
-# Only sys.modules refers to this module, so it dies as that is emptied.
+
+class _Marker:
+    """Only sys.modules refers to it, so it dies as that is emptied. In free-threaded Python, a real module
+    would last until the collection.
+    """
+
+    def __init__(self, name: str) -> None:
+        vars(self).update(vars(ModuleType(name)))
+
+
 _MARKER = f"{__name__}_marker"
-sys.modules[_MARKER] = ModuleType(_MARKER)
+sys.modules[_MARKER] = _Marker(_MARKER)  # type: ignore[assignment]
 _watch = weakref.ref(sys.modules[_MARKER], _release_all)

@@ -1,5 +1,6 @@
 """With no setting, a release breaks no graph capture, and its memory is still never reused early."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import importlib
@@ -117,7 +118,9 @@ def test_releases_are_fenced_by_events_again_after_a_capture(is_broken):
 
 @simulated
 def test_after_breaking_one_capture_that_it_could_not_know_of_cump_breaks_no_other():
-    first, second = receive_one(), receive_one()
+    # Free-threaded Python leaves an object for the thread that made it to free, unless that one has ended.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        first, second = (thread.submit(receive_one).result() for _ in range(2))
     side = arrays.Stream()
     copy = read_late(first[0], arrays.Stream())
     with pytest.raises(CudaError, match="invalidated"), side.capture(is_announced=False):
