@@ -190,8 +190,11 @@ static PyObject *survey_tensors(PyObject *module, PyObject *args)
     for (int column = 0; column < COLUMNS && !PyErr_Occurred(); column++)
         survey.columns[column] = PyList_New(PyList_GET_SIZE(tensors));
     bool is_whole = survey.columns[COLUMNS - 1] != NULL;
-    for (Py_ssize_t row = 0; is_whole && row < PyList_GET_SIZE(tensors); row++)
+    for (Py_ssize_t row = 0; is_whole && row < PyList_GET_SIZE(tensors); row++) {
+        cump_tensors_prefetch(survey.state, PySequence_Fast_ITEMS(tensors) + row,
+                              (size_t)(PyList_GET_SIZE(tensors) - row));
         is_whole = add_row(&survey, row, PyList_GET_ITEM(tensors, row));
+    }
     PyObject *result = NULL;
     if (is_whole)
         result =

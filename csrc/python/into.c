@@ -10,7 +10,8 @@ struct scatter {
     const struct cump_arrival *arrival;
     struct cump_vector on_host, on_gpu; /* extents */
     struct cump_memory *gpu;
-    PyObject *written; /* list */
+    PyObject *written;          /* list: the targets */
+    struct cump_vector numbers; /* of the part for each */
 };
 
 /* A dimension of one element may have any stride. */
@@ -26,30 +27,50 @@ static bool is_laid_out_alike(const struct cump_part *part, const struct cump_te
     return true;
 }
 
-static PyObject *match(void *context, uint32_t number, PyObject *target)
+static PyObject *note_target(void *context, uint32_t number, PyObject *target)
 {
     struct scatter *scatter = context;
+    uint32_t *slot = target ? cump_vector_extend(&scatter->numbers, sizeof *slot) : NULL;
+    if (!slot || PyList_Append(scatter->written, target) < 0)
+        return NULL;
+    *slot = number;
+    return Py_NewRef(target);
+}
+
+static bool match(struct scatter *scatter, uint32_t number, PyObject *target)
+{
     struct cump_state *state = scatter->state;
     const struct cump_placed *placed = &scatter->arrival->parts[number];
     struct cump_memory *memory = placed->lease->memory;
     struct cump_tensor tensor;
     /* Memory that is shared may be the target's own. */
-    if (!target || placed->part->kind != CUMP_PART_TORCH || placed->part->flags & CUMP_PART_REFERENCE ||
+    if (placed->part->kind != CUMP_PART_TORCH || placed->part->flags & CUMP_PART_REFERENCE ||
         cump_need_torch(state, placed) < 0 || !cump_is_tensor(state, target) ||
         !cump_tensor_is_plain(state, target) || !cump_tensor_describe(state, target, &tensor) ||
         !is_laid_out_alike(placed->part, &tensor) || tensor.ordinal != memory->ordinal ||
         !cump_storage_covers(target, tensor.start, tensor.bytes))
-        return NULL;
+        return false;
     if (memory != &cump_host_memory && scatter->gpu && scatter->gpu != memory)
-        return NULL;
+        return false;
     if (memory != &cump_host_memory)
         scatter->gpu = memory;
     struct cump_extent *extent = cump_vector_extend(
         memory == &cump_host_memory ? &scatter->on_host : &scatter->on_gpu, sizeof *extent);
-    if (!extent || PyList_Append(scatter->written, target) < 0)
-        return NULL;
-    *extent = (struct cump_extent){tensor.start, placed->start, tensor.bytes};
-    return Py_NewRef(target);
+    if (extent)
+        *extent = (struct cump_extent){tensor.start, placed->start, tensor.bytes};
+    return extent != NULL;
+}
+
+static bool match_all(struct scatter *scatter)
+{
+    PyObject **targets = PySequence_Fast_ITEMS(scatter->written);
+    size_t count = (size_t)PyList_GET_SIZE(scatter->written);
+    for (size_t i = 0; i < count; i++) {
+        cump_tensors_prefetch(scatter->state, targets + i, count - i);
+        if (!match(scatter, ((uint32_t *)scatter->numbers.data)[i], targets[i]))
+            return false;
+    }
+    return true;
 }
 
 static int compare_targets(const void *left, const void *right)
@@ -110,13 +131,14 @@ PyObject *cump_arrival_scatter(struct cump_state *state, const struct cump_arriv
     struct scatter scatter = {.state = state, .arrival = arrival, .written = PyList_New(0)};
     PyObject *message = NULL;
     if (scatter.written && arrival->head->body_bytes == 0)
-        message = match(&scatter, 0, arrival->into);
+        message = note_target(&scatter, 0, arrival->into);
     else if (scatter.written && arrival->head->is_tree)
-        message = cump_tree_read(cump_arrival_body(arrival), arrival->into, match, &scatter);
-    if (message &&
-        (has_rival_copies(&scatter.on_host) || has_rival_copies(&scatter.on_gpu) || write_all(&scatter) < 0))
+        message = cump_tree_read(cump_arrival_body(arrival), arrival->into, note_target, &scatter);
+    if (message && (!match_all(&scatter) || has_rival_copies(&scatter.on_host) ||
+                    has_rival_copies(&scatter.on_gpu) || write_all(&scatter) < 0))
         Py_CLEAR(message);
     Py_XDECREF(scatter.written);
+    PyMem_Free(scatter.numbers.data);
     PyMem_Free(scatter.on_host.data);
     PyMem_Free(scatter.on_gpu.data);
     return message;

@@ -101,7 +101,7 @@ static struct cump_memory *choose_transit(struct cump_packer *packer, const stru
 /* Tied weights are distinct objects over the same bytes. Returns 1 if `part` has joined an earlier one. */
 static int join_twin(struct cump_packer *packer, const struct source *source, struct cump_part *part)
 {
-    if (!packer->visited || source->bytes == 0 || source->kind == CUMP_PART_BYTES)
+    if (!packer->may_have_twins || source->bytes == 0 || source->kind == CUMP_PART_BYTES)
         return 0;
     uint64_t detail = source->bytes << 16 | (uint64_t)part->home << 8 | (source->early ? 128 : 0) |
                       (part->flags & (CUMP_PART_MOVABLE | CUMP_PART_REFERENCE));
@@ -517,13 +517,10 @@ int cump_packer_offer(struct cump_packer *packer, PyObject *object)
 /* The pickler asks before it looks in its memo, so an object must get the same answer every time. */
 int cump_packer_number(struct cump_packer *packer, PyObject *object, uint32_t *number)
 {
-    if (!packer->visited)
-        packer->visited = PyList_New(0);
-    if (!packer->visited)
-        return -1;
+    packer->may_have_twins = true;
     uint64_t *known = cump_map_slot(&packer->known, (uintptr_t)object, OFFERED);
     if (known && !*known) {
-        int taken = PyList_Append(packer->visited, object) < 0 ? -1 : cump_packer_offer(packer, object);
+        int taken = cump_py_append(&packer->visited, object) < 0 ? -1 : cump_packer_offer(packer, object);
         known = taken < 0 ? NULL : cump_map_slot(&packer->known, (uintptr_t)object, OFFERED);
         if (known)
             *known = taken ? packer->head.part_count : DECLINED;

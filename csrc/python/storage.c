@@ -273,6 +273,17 @@ uint64_t cump_dispatch_keys(PyObject *tensor)
     return CUMP_LOAD(*(uint64_t *)(implementation + keys_offset));
 }
 
+/* A prefetch never faults, so a tensor that another thread rebinds meanwhile does no harm. */
+void cump_storage_prefetch(PyObject *tensor, bool is_next)
+{
+    if (!tensor_offset || !storage_offset)
+        return;
+    const char *implementation = *(char **)((char *)tensor + tensor_offset);
+    const char *start = is_next ? CUMP_LOAD(*(char **)(implementation + storage_offset)) : implementation;
+    for (Py_ssize_t line = 0; start && line <= (is_next ? 64 : keys_offset + 63); line += 64)
+        __builtin_prefetch(start + line);
+}
+
 bool cump_storage_covers(PyObject *tensor, const char *start, uint64_t bytes)
 {
     const struct cump_torch_storage *fields = cump_storage_of_tensor(tensor);

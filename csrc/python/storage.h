@@ -36,6 +36,9 @@ struct cump_torch_storage *cump_storage_of_tensor(PyObject *tensor);
 /* 0 where this torch's layout is unknown. */
 uint64_t cump_dispatch_keys(PyObject *tensor);
 
+/* Starts bringing torch's record of a tensor into the cache, or once that is there, its storage's. */
+void cump_storage_prefetch(PyObject *tensor, bool is_next);
+
 /* Copies bytes of a host tensor at once, which is quicker than guarding them, if its storage is small and
  * private. Says whether it has. */
 #define CUMP_SMALL_STORAGE 4096U

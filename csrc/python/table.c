@@ -28,9 +28,13 @@ static struct cump_map_entry *find(const struct cump_map *map, uint64_t address,
     }
 }
 
-static bool grow(struct cump_map *map)
+bool cump_map_reserve(struct cump_map *map, size_t more)
 {
-    struct cump_map larger = {.count = map->count, .capacity = CUMP_MAX(4 * map->capacity, 16)};
+    struct cump_map larger = {.count = map->count, .capacity = CUMP_MAX(2 * map->capacity, 16)};
+    if (2 * (map->count + more) <= map->capacity)
+        return true;
+    while (larger.capacity < 2 * (map->count + more))
+        larger.capacity *= 2;
     larger.entries = PyMem_Calloc(larger.capacity, sizeof *larger.entries);
     if (!larger.entries)
         return PyErr_NoMemory() != NULL;
@@ -44,7 +48,7 @@ static bool grow(struct cump_map *map)
 
 uint64_t *cump_map_slot(struct cump_map *map, uintptr_t address, uint64_t detail)
 {
-    if (2 * map->count >= map->capacity && !grow(map))
+    if (!cump_map_reserve(map, 1))
         return NULL;
     struct cump_map_entry *entry = find(map, address, detail);
     if (!entry->address) {

@@ -21,4 +21,7 @@ struct cump_map {
 /* Where the number is kept, which is 0 for a new key; good until the next call. NULL with MemoryError set. */
 uint64_t *cump_map_slot(struct cump_map *map, uintptr_t address, uint64_t detail);
 
+/* Makes room for that many more entries at once. False with an exception. */
+bool cump_map_reserve(struct cump_map *map, size_t more);
+
 #endif

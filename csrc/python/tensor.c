@@ -38,6 +38,16 @@ bool cump_tensor_is_plain(struct cump_state *state, PyObject *tensor)
     return is_exact == 1 && cump_tensor_has_own_values(state, tensor);
 }
 
+void cump_tensors_prefetch(const struct cump_state *state, PyObject *const *objects, size_t left)
+{
+    if (left > 12)
+        __builtin_prefetch(objects[12]);
+    if (left > 8 && cump_is_tensor(state, objects[8]))
+        cump_storage_prefetch(objects[8], false);
+    if (left > 4 && cump_is_tensor(state, objects[4]))
+        cump_storage_prefetch(objects[4], true);
+}
+
 /* The export may point to the tensor's own geometry, which another thread may change, so that is copied. */
 static bool read_export(const struct cump_dlpack_view *view, struct cump_tensor *tensor)
 {

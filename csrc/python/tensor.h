@@ -30,6 +30,9 @@ bool cump_tensor_has_own_values(struct cump_state *state, PyObject *tensor);
 /* The same, in a dtype that DLPack has. */
 bool cump_tensor_is_plain(struct cump_state *state, PyObject *tensor);
 
+/* For each turn of a loop over thousands of tensors, which would otherwise mostly wait for memory. */
+void cump_tensors_prefetch(const struct cump_state *state, PyObject *const *objects, size_t left);
+
 /* False unless it is of whole bytes, with no gaps, not empty, and on the host or a CUDA GPU. */
 bool cump_tensor_describe(struct cump_state *state, PyObject *object, struct cump_tensor *tensor);
 

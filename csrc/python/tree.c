@@ -1,5 +1,7 @@
 #include "tree.h"
 
+#include "tensor.h"
+
 #define DEEPEST 64 /* which also turns a cycle away */
 #ifdef Py_GIL_DISABLED
 #define HAS_EXACT_COUNTS false
@@ -28,16 +30,17 @@ enum operation {
     KEEP = 0x80, /* added to an operation whose object may come again */
 };
 
-struct leaf {
-    PyObject *object;
-    size_t at; /* where its number goes */
-};
-
 struct writer {
     struct cump_packer *packer;
-    struct cump_vector leaves;
+    struct cump_vector leaves, places; /* objects, and where in the tree each one's number goes */
     uint32_t kept;
 };
+
+/* An object that only its container and this walk refer to cannot come again. */
+static bool is_lone(PyObject *object)
+{
+    return HAS_EXACT_COUNTS && Py_REFCNT(object) <= 2;
+}
 
 /* Writing: each function returns 1, 0 if the object needs a pickle, or -1. */
 
@@ -151,10 +154,12 @@ static int write_ordered_dict(struct writer *writer, unsigned keep, PyObject *ob
 
 static int write_leaf(struct writer *writer, PyObject *object)
 {
-    struct leaf *leaf = cump_vector_extend(&writer->leaves, sizeof *leaf);
+    size_t *place = cump_vector_extend(&writer->places, sizeof *place);
+    PyObject **leaf = place ? (PyObject **)cump_vector_extend(&writer->leaves, sizeof(PyObject *)) : NULL;
     if (!leaf)
         return -1;
-    *leaf = (struct leaf){Py_NewRef(object), writer->packer->tree.used + 1};
+    *place = writer->packer->tree.used + 1;
+    *leaf = Py_NewRef(object);
     return emit_count(writer, PART, 0);
 }
 
@@ -171,11 +176,10 @@ static int write_contents(struct writer *writer, unsigned keep, PyObject *object
     return write_sequence(writer, keep, object, depth);
 }
 
-/* An object that only its container and this walk refer to cannot come again. */
 static int write_once(struct writer *writer, PyObject *object, int depth)
 {
     struct cump_packer *packer = writer->packer;
-    if (depth == 0 || (HAS_EXACT_COUNTS && Py_REFCNT(object) <= 2))
+    if (depth == 0 || is_lone(object))
         return write_contents(writer, 0, object, depth);
     uint64_t *number = cump_map_slot(&packer->known, (uintptr_t)object, WRITTEN);
     if (!number || *number)
@@ -220,17 +224,23 @@ int cump_tree_write(struct cump_packer *packer, PyObject *object)
 {
     struct writer writer = {.packer = packer};
     int result = write_object(&writer, object, 0);
-    struct leaf *leaves = (struct leaf *)writer.leaves.data;
-    size_t count = writer.leaves.used / sizeof *leaves;
+    PyObject **leaves = (PyObject **)writer.leaves.data;
+    size_t *places = (size_t *)writer.places.data;
+    size_t count = writer.leaves.used / sizeof(PyObject *);
+    packer->may_have_twins = count > 1;
+    if (result > 0 && count > 1 && !cump_map_reserve(&packer->known, count))
+        result = -1;
     for (size_t i = 0; i < count; i++) {
-        uint32_t number = 0;
+        uint32_t number = packer->head.part_count;
+        cump_tensors_prefetch(cump_state_of(packer), leaves + i, count - i);
         if (result > 0)
-            result = count == 1 ? cump_packer_offer(packer, leaves[i].object)
-                                : cump_packer_number(packer, leaves[i].object, &number);
-        memcpy(packer->tree.data + leaves[i].at, &number, result > 0 ? sizeof number : 0);
-        Py_DECREF(leaves[i].object);
+            result = count == 1 || is_lone(leaves[i]) ? cump_packer_offer(packer, leaves[i])
+                                                      : cump_packer_number(packer, leaves[i], &number);
+        memcpy(packer->tree.data + places[i], &number, result > 0 ? sizeof number : 0);
+        Py_DECREF(leaves[i]);
     }
-    PyMem_Free(leaves);
+    PyMem_Free((void *)leaves);
+    PyMem_Free(places);
     return result;
 }
 
@@ -270,11 +280,38 @@ static PyObject *read_sequence(struct reader *reader, bool is_tuple, uint32_t co
     return sequence;
 }
 
-static int read_item(struct reader *reader, PyObject *dict, PyObject *target)
+/* A target's keys are mostly the message's, in the same order, and then need no decoding and no lookup. */
+static bool take_same_key(struct reader *reader, PyObject *target, Py_ssize_t *position, PyObject **key,
+                          PyObject **inner)
 {
-    PyObject *key = read_object(reader, NULL);
-    PyObject *inner =
-        key && target && PyDict_Contains(target, key) > 0 ? PyObject_GetItem(target, key) : NULL;
+    uint32_t length = 0;
+    bool is_same = false;
+    if (!target || ((uint8_t)*reader->next & ~KEEP) != TEXT)
+        return false;
+    memcpy(&length, reader->next + 1, sizeof length);
+    CUMP_LOCK_OBJECT(target);
+    is_same = PyDict_Next(target, position, key, inner) && PyUnicode_CheckExact(*key) &&
+              PyUnicode_IS_ASCII(*key) && PyUnicode_GET_LENGTH(*key) == length &&
+              memcmp(PyUnicode_DATA(*key), reader->next + 1 + sizeof length, length) == 0;
+    if (is_same) {
+        Py_INCREF(*key);
+        Py_INCREF(*inner);
+    }
+    CUMP_UNLOCK_OBJECT();
+    if (is_same && *reader->next & KEEP && cump_py_append(&reader->kept, *key) < 0)
+        Py_CLEAR(*key);
+    reader->next += is_same ? 1 + sizeof length + length : 0;
+    return is_same;
+}
+
+static int read_item(struct reader *reader, PyObject *dict, PyObject *target, Py_ssize_t *position)
+{
+    PyObject *key = NULL;
+    PyObject *inner = NULL;
+    if (!take_same_key(reader, target, position, &key, &inner)) {
+        key = read_object(reader, NULL);
+        inner = key && target && PyDict_Contains(target, key) > 0 ? PyObject_GetItem(target, key) : NULL;
+    }
     PyObject *value = key && (inner || !target) ? read_object(reader, inner) : NULL;
     int status = value ? PyObject_SetItem(dict, key, value) : -1;
     Py_XDECREF(key);
@@ -289,8 +326,9 @@ static PyObject *read_dict(struct reader *reader, bool is_ordered, uint32_t coun
         !((PyDict_CheckExact(target) || PyODict_CheckExact(target)) && PyDict_GET_SIZE(target) == count))
         return NULL;
     PyObject *dict = is_ordered ? PyODict_New() : PyDict_New();
+    Py_ssize_t position = 0;
     for (uint32_t i = 0; dict && i < count; i++)
-        if (read_item(reader, dict, target) < 0)
+        if (read_item(reader, dict, target, &position) < 0)
             Py_CLEAR(dict);
     if (!dict || !is_ordered)
         return dict;
