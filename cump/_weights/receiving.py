@@ -20,6 +20,7 @@ from cump._weights import buckets
 from cump._weights.buckets import PIECE_WORDS, Contents, Deadline
 
 _RECHECK = 0.1  # Seconds between looks at whether the sender is still there.
+_PAIRING = 0.001  # Seconds for which a full bucket on a GPU waits for the other.
 _ABANDONED = "the sender of the weights died or gave up part-way"
 
 
@@ -60,14 +61,28 @@ class _Version:
         return not _core.exists(self._alive)
 
     def next(self) -> tuple[bytes, Contents] | None:
-        """Give the last bucket back, and wait for another one's pieces and news. None after the last."""
-        self.give_back()
+        """Wait for another bucket's pieces and news. None after the last.
+
+        Processes take turns on a GPU, and each change costs half as much as a bucket's copy. So two buckets
+        that come close together are given back together, and the sender fills both in one turn.
+        """
         held = self.held
+        if (
+            "token" in held
+            and "earlier" not in held
+            and not self._is_over
+            and held["bucket"].device != _core.HOST
+        ):
+            held["earlier"] = held["token"]
+        else:
+            self.give_back()
         while not self._is_over:
-            was_stale, how = self.is_stale, (min(_RECHECK, self._deadline.left), None, False, False, None)
+            patience = _PAIRING if "earlier" in held else _RECHECK
+            was_stale, how = self.is_stale, (min(patience, self._deadline.left), None, False, False, None)
             try:
                 held["token"], held["bucket"], pieces, news, self._is_over = held["buckets"][how]
             except (queue.Empty, ShutDown) as error:
+                self.give_back()
                 if was_stale or isinstance(error, ShutDown):
                     raise _Abandoned from None
                 if self._deadline.left <= 0:
@@ -87,6 +102,7 @@ class _Version:
     def give_back(self) -> None:
         self._streams.drain()
         self.held.pop("token", None)
+        self.held.pop("earlier", None)
 
     def close(self) -> None:
         self._streams.drain()
