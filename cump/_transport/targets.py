@@ -97,6 +97,7 @@ def _hides_arrays(value: object) -> bool:
 def arrays_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if is_array(value):
         yield path, value
+        return
     for key, item in (_items(value) or {}).items():
         yield from arrays_in(item, (*path, key))
 
@@ -247,13 +248,18 @@ def _place_of(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int]:
     return 0, (0,), (0,), 0
 
 
+def _reading_of(array: Any) -> object:
+    """What makes values of its bytes."""
+    return (array.dtype, array.is_conj(), array.is_neg()) if _is_tensor(array) else array.dtype
+
+
 def _set_apart(sources: dict[Any, Any], targets: dict[Any, Any]) -> None:
     """Copy each source that a write could change first, as one that came by reference may be a target."""
     places = {path: (_place_of(sources[path]), _place_of(targets[path])) for path in sources}
     changed = sorted(
         frameworks.extent(*written)
         for path, (read, written) in places.items()
-        if read != written or sources[path].dtype != targets[path].dtype
+        if read != written or _reading_of(sources[path]) != _reading_of(targets[path])
     )
     furthest = list(itertools.accumulate(map(sum, changed), max, initial=0))
     for path, (read, _) in places.items():

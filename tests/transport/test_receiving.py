@@ -311,3 +311,35 @@ def test_a_pipe_in_a_message_that_was_refused_still_works():
         with q.get()[1] as received:
             received.send("hello")
         assert ours.recv() == "hello"
+
+
+def test_a_target_that_is_a_shared_sources_conjugate_spoils_no_other_copy():
+    shared, other = cump.share_(torch.tensor([1 + 2j])), torch.zeros(1, dtype=torch.complex64)
+    q = cump.Queue()
+    q.put([shared, shared.view(1)])
+    assert [tensor.item() for tensor in q.get(into=[shared.conj(), other])] == [1 + 2j] * 2
+
+
+@dataclasses.dataclass(init=False, repr=False, eq=False)
+class Scaled(torch.Tensor):
+    scale: torch.Tensor
+
+
+def test_a_tensor_that_is_also_a_dataclass_is_one_tensor():
+    sent, target = (torch.full((3,), value).as_subclass(Scaled) for value in (2.0, 0.0))
+    sent.scale = target.scale = torch.ones(1)
+    q = cump.Queue()
+    q.put([sent])
+    assert q.get(into=[target])[0] is target and target.tolist() == [2] * 3
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_target_may_have_its_keys_in_any_order(order):
+    keys = ["a", "b", "\xe9"]
+    message = [{key: torch.full((2,), 3 * part + n) for n, key in enumerate(keys)} for part in range(2)]
+    target = [{keys[n]: torch.full((2,), -1) for n in order} for _ in message]
+    q = cump.Queue()
+    q.put([*message, keys])
+    *filled, got_keys = q.get(into=[*target, ["", "", ""]])
+    assert got_keys == keys and [list(part) for part in filled] == [keys] * 2
+    assert [part[key][0].item() for part in target for key in keys] == list(range(6))
