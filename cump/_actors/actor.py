@@ -228,6 +228,8 @@ class Actor:
         if not (crew := self._own_crew()):
             raise RuntimeError("only the handle that made an actor can restart it")
         with self._restarting:
+            if self._is_restarting:
+                raise RuntimeError("this thread is restarting the actor already, as under a signal's handler")
             try:
                 self._is_restarting = True
                 self._replace_all(crew, args, kwargs)

@@ -73,3 +73,17 @@ def test_a_restart_can_be_made_again_after_ctrl_c_and_closing_ends_one(gate):
     with pytest.raises(ValueError, match="closed"):
         restarting.result(PATIENCE)
     assert is_gone(successor)
+
+
+def test_a_restart_from_a_handler_that_interrupts_another_is_refused(gate, monkeypatch):
+    def replace_after_a_reload(*arguments):
+        with pytest.raises(RuntimeError, match="restarting the actor already"):
+            actor.restart((gate, "inner"))
+        return replace(*arguments)
+
+    with cump.Actor(Plain, (gate,), replicas=2) as actor:
+        replace = actor._replace
+        with monkeypatch.context() as patch:
+            patch.setattr(actor, "_replace", replace_after_a_reload)
+            actor.restart((gate, "outer"))
+        assert labels(actor) == ["outer"] * 2
