@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import warnings
 from typing import Any
 
@@ -132,14 +133,20 @@ def learn_gpu_allocator() -> None:
         _core.learn_from(_torch.UntypedStorage(0, device="cuda"), True)
 
 
-def find_layout() -> bool:
-    """Tell C where a storage keeps its memory, and say whether that is known."""
-    with _torch._C._DisableTorchDispatch(), _torch._C.DisableTorchFunction():
+def _probe_layout() -> int:
+    with _torch._C._DisableTorchDispatch(), _torch._C.DisableTorchFunction(), _torch._C._DisableFuncTorch():
         offset = _fields_offset()
         _core.use_storage_layout(
             offset, offset and _allocator_offset(offset), *_tensor_offsets(), keys_offset()
         )
         _core.learn_from(torch.empty(1, device="cpu").untyped_storage(), False)
+    return offset
+
+
+def find_layout() -> bool:
+    """Tell C where a storage keeps its memory, and say whether that is known."""
+    may_be_compiling = "torch._dynamo" in sys.modules  # Importing it takes a second.
+    offset = (_torch.compiler.disable(_probe_layout) if may_be_compiling else _probe_layout)()
     if not offset:
         warnings.warn(
             f"cump doesn't know how torch {torch.__version__} lays out a storage. Until you upgrade cump, "

@@ -72,3 +72,17 @@ def test_a_frameworks_first_value_imports_no_package_that_a_signal_could_spoil(f
         assert new
         assert not (packages := [name for name in new if hasattr(sys.modules[name], "__path__")]), packages
     """)
+
+
+@pytest.mark.parametrize("transform", ["compile", "grad"])
+@in_fresh_interpreter
+def test_the_first_tensor_may_be_put_inside_a_transform(transform):
+    torch = pytest.importorskip("torch")
+    q, sent = cump.Queue(), torch.arange(3000.0)
+
+    def step(x):
+        q.put(sent)
+        return x.sum()
+
+    (torch.func.grad(step) if transform == "grad" else torch.compile(step, backend="eager"))(torch.ones(2))
+    assert torch.equal(q.get(), sent)
