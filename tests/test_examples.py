@@ -67,10 +67,32 @@ def test_training_that_resumes_from_a_helpers_checkpoint_ends_as_if_it_had_never
     torch.testing.assert_close(resumed["optimizer"]["state"], straight["optimizer"]["state"])
 
 
+def save_untrained_model(folder):
+    """One that knows only the example's words, for a GPU machine that reaches no model hub."""
+    import tokenizers
+    import torch
+    import transformers
+
+    words = "<end> The best place for a picnic is the roof of old lighthouse."
+    numbers = {word: number for number, word in enumerate(words.split())}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "<end>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
+        folder
+    )
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=len(numbers), n_layer=2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.timeout(300)
-def test_the_writer_generates_with_each_version_of_the_model_that_is_being_tuned(device):
+def test_the_writer_generates_with_each_version_of_the_model_that_is_being_tuned(device, tmp_path):
     pytest.importorskip("transformers")
-    result = run_python(EXAMPLES / "tune_and_generate.py", "--device", device, timeout=280, check=False)
+    model = ["--model", save_untrained_model(tmp_path)] if device == "cuda" else []
+    result = run_python(
+        EXAMPLES / "tune_and_generate.py", "--device", device, *model, timeout=280, check=False
+    )
     if "couldn't connect" in result.stderr:
         pytest.skip("needs the model hub")
     assert result.returncode == 0, result.stderr

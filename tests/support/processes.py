@@ -70,12 +70,18 @@ def run_python(*argv, env=None, timeout=PATIENCE, check=True):
             stderr=err,
             start_new_session=True,
         )
+        hung = False
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(timeout)
-        finally:
             if hung := process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                process.send_signal(signal.SIGPWR)  # A test's body then prints where it is.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+        finally:
+            if hung := hung or process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
         out.seek(0)
         err.seek(0)
@@ -108,9 +114,9 @@ def in_fresh_interpreter(test=None, /, **env):
     @functools.wraps(test)
     def wrapper(**arguments):
         name = test.__name__
-        run_python(
-            "-c", f"from {test.__module__} import {name}; {name}.__wrapped__(**{arguments!r})", env=env
-        )
+        show_stacks = "import faulthandler, signal; faulthandler.register(signal.SIGPWR)"
+        body = f"from {test.__module__} import {name}; {name}.__wrapped__(**{arguments!r})"
+        run_python("-c", f"{show_stacks}; {body}", env=env)
 
     return wrapper
 
