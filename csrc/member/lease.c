@@ -384,7 +384,9 @@ static void prepare_fork(void)
     if (leases.child && fork_role)
         expect_claim();
     fork_role = 0;
-    errno = 0; /* nothing else tells `resume_parent` whether the fork has failed */
+    /* Nothing else tells `resume_parent` whether the fork has failed. Another library's handler could leave
+     * the same error, and then a child that is killed before its claim goes unreported. */
+    errno = 0;
 }
 
 static void resume_parent(void)

@@ -175,11 +175,14 @@ int cump_py_to_address(PyObject *object, void *address)
 
 int cump_need_sweeper(struct cump_state *state)
 {
+    CUMP_STORE(state->has_sent_from_gpu, true);
     if (CUMP_LOAD(state->has_sweeper) || CUMP_EXCHANGE(state->has_sweeper, true))
         return 0;
     if (state->is_finishing)
         return 0;
     PyObject *result = PyObject_CallNoArgs(state->start_sweeper);
+    if (!result) /* Ctrl-C may have come before its start, and a second one does no harm */
+        CUMP_STORE(state->has_sweeper, false);
     Py_XDECREF(result);
     return result ? 0 : -1;
 }

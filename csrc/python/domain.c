@@ -206,7 +206,7 @@ static PyObject *finish(PyObject *module, PyObject *unused)
     int status = CUMP_OK;
     state->is_finishing = true;
     cump_release_dismiss_sweeper();
-    if (state->has_sweeper) /* else no GPU tensor was ever sent */
+    if (CUMP_LOAD(state->has_sent_from_gpu))
         CUMP_RUN(&call, status, finish_sending(&call.wait));
     return cump_none_or_raise(state, status);
 }

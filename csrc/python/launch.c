@@ -45,7 +45,52 @@ static PyObject *kill_tree(PyObject *module, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* A forked child aborts if it frees a CUDA event, or a tensor that another stream has used, and any hook that
+ * runs there may set the collector off. So that is stopped before the first hook, and starts again once the
+ * parent's objects are frozen. */
+static _Thread_local struct {
+    bool is_due, was_enabled;
+} freezing;
+
+/* freeze_in_child(is_wanted), just before a fork. */
+static PyObject *freeze_in_child(PyObject *module, PyObject *is_wanted)
+{
+    (void)module;
+    freezing.is_due = is_wanted == Py_True;
+    Py_RETURN_NONE;
+}
+
+static void forget_freezing(void)
+{
+    freezing.is_due = false;
+}
+
+static void stop_collector(void)
+{
+    freezing.is_due &= PyGILState_Check();
+    freezing.was_enabled = freezing.is_due && PyGC_Disable();
+}
+
+/* freeze_if_due(gc.freeze), in a child. */
+static PyObject *freeze_if_due(PyObject *module, PyObject *freeze)
+{
+    (void)module;
+    PyObject *result = freezing.is_due ? PyObject_CallNoArgs(freeze) : Py_NewRef(Py_None);
+    if (freezing.is_due && freezing.was_enabled)
+        PyGC_Enable();
+    forget_freezing();
+    return result;
+}
+
+int cump_py_freeze_across_forks(void)
+{
+    errno = pthread_atfork(NULL, forget_freezing, stop_collector);
+    return errno == 0 ? CUMP_OK : cump_status_of_errno("pthread_atfork");
+}
+
 PyMethodDef cump_launch_functions[] = {
+    {"freeze_in_child", freeze_in_child, METH_O, NULL},
+    {"freeze_if_due", freeze_if_due, METH_O, NULL},
     {"new_launch_file", new_launch_file, METH_NOARGS, NULL},
     {"open_pidfd", open_pidfd, METH_VARARGS, NULL},
     {"die_with", die_with, METH_O, NULL},

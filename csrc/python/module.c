@@ -101,7 +101,8 @@ static int set_up_process(void)
     if (is_done)
         return 0;
     cump_gpu_install(cump_py_current_streams);
-    is_done = cump_leases_guard_forks() == CUMP_OK && cump_guards_survive_forks() == CUMP_OK;
+    is_done = cump_leases_guard_forks() == CUMP_OK && cump_guards_survive_forks() == CUMP_OK &&
+              cump_py_freeze_across_forks() == CUMP_OK;
     if (!is_done)
         PyErr_SetString(PyExc_ImportError, cump_status_detail());
     return is_done ? 0 : -1;

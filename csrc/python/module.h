@@ -83,7 +83,7 @@ struct cump_state {
     PyTypeObject *caller_type, *future_type, *result_type, *feed_type, *runner_type;
     uint64_t inputs_sent;      /* how many times this process has pickled an unfinished future */
     bool wants_inputs_on_host; /* this worker sees no GPU, so futures among a task's arguments come there */
-    bool has_sweeper, has_torch_cuda;
+    bool has_sent_from_gpu, has_sweeper, has_torch_cuda;
     bool is_finishing; /* the process is exiting, so each put completes before it returns */
 };
 
@@ -155,6 +155,9 @@ void cump_py_hurry_keepalives(void);
 
 /* To be called before a keepalive is given to the core, so that it comes back while the process idles. */
 int cump_need_sweeper(struct cump_state *state);
+
+/* launch.c */
+int cump_py_freeze_across_forks(void);
 
 /* handle.c: a queue or a flag, and what the handles of every kind share. */
 struct cump_py_handle {

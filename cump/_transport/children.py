@@ -7,6 +7,7 @@ import gc
 import hashlib
 import itertools
 import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from multiprocessing.process import BaseProcess
@@ -70,5 +71,12 @@ def _before_fork() -> None:
         _core.give_to_fork(role_of(process), *_handles_within(process))
 
 
+def _spare_cuda_garbage() -> None:
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)
+    _core.freeze_in_child(is_initialized())
+
+
 def install() -> None:
+    freeze = functools.partial(_core.freeze_if_due, gc.freeze)
+    os.register_at_fork(before=_spare_cuda_garbage, after_in_child=freeze)
     os.register_at_fork(before=_before_fork, after_in_child=_core.claim_fork)

@@ -79,6 +79,7 @@ def finish() -> None:
 
 
 def _sweep() -> None:
+    _sweepers.append(threading.current_thread())
     while _core.sweep():
         pass
 
@@ -88,7 +89,6 @@ def start_sweeper() -> None:
     sweeper = threading.Thread(target=_sweep, name="cump-sweeper", daemon=True)
     with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
         start_thread(sweeper)
-        _sweepers.append(sweeper)
 
 
 def _finish_at_exit(_: object = None) -> None:

@@ -110,7 +110,7 @@ def interrupts_held() -> Iterator[None]:
 
 
 def serve(runner: _core.Runner, recipe: torch_loader.Recipe, *identity: Any) -> None:
-    gc.freeze()  # A fork has the trainer's garbage, and would abort if it freed a CUDA tensor there.
+    gc.freeze()  # A fork has the trainer's garbage, whose finalizers are the trainer's to run.
     signal.signal(signal.SIGINT, lambda *_: None)  # The trainer has it too, and decides.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A fork has the trainer's own handler.

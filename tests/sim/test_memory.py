@@ -1,10 +1,13 @@
 """GPU memory by the driver's count: it is bounded, it comes back, and running out is survivable."""
 
 import os
+import threading
+from unittest import mock
 
 import pytest
 
 import cump
+from cump._transport import lifecycle
 from tests.sim import arrays, control
 from tests.sim.control import MIB
 from tests.sim.machine import PATIENCE, Peer, simulated
@@ -218,3 +221,17 @@ def test_a_forked_child_leaves_its_parents_gpu_memory_alone():
     assert take(q) == "host data"
     take_numbered(q, 3)
     assert_numbered(kept, 1)
+
+
+@simulated
+def test_an_idle_sender_lets_go_of_its_source_though_ctrl_c_met_its_first_put():
+    q = cump.Queue()
+    with (
+        mock.patch.object(lifecycle, "start_thread", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        put_numbered(q, 1)
+    put_numbered(q, 2)
+    take_numbered(q, 2)
+    wait_until(lambda: "cump-sweeper" in [thread.name for thread in threading.enumerate()], "the sweeper")
+    wait_for_an_empty_gpu()

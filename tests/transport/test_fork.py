@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE, Children, in_fresh_interpreter, sleep_forever
+from tests.support.processes import PATIENCE, Children, in_fresh_interpreter, run_script, sleep_forever
 from tests.support.tensors import MIB, filled, value_of
 from tests.support.usage import Usage
 from tests.transport.common import ask, get_values, in_thread, put_values, round_trip
@@ -138,3 +138,37 @@ def test_a_child_forked_after_a_gpu_to_host_put_reads_the_host_memory_and_leaves
     reuse_free_memory("cuda")
     put_values(q, [5], "cuda", MIB)
     assert [value_of(tensor) for tensor in inherited] + get_values(q, 2) == [1, 3, 4, 5]
+
+
+FORKS_WITH_GARBAGE = """
+import gc, os, sys, types
+os.register_at_fork(after_in_child=lambda: [[] for _ in range(100_000)])  # It sets the collector off.
+import cump
+
+class Witness:
+    def __del__(self):
+        if os.getpid() != parent:
+            os._exit(1)
+
+parent, kind = os.getpid(), sys.argv[1]
+if kind == "cuda":
+    import torch
+    garbage = [torch.cuda.current_stream().record_event(), torch.ones(1, device="cuda")]
+    garbage[1].record_stream(torch.cuda.Stream())
+else:
+    sys.modules["torch.cuda"] = types.SimpleNamespace(is_initialized=lambda: kind == "as with CUDA")
+    garbage = []
+gc.collect()
+cycle = [Witness(), *garbage]
+cycle.append(cycle)
+del cycle, garbage
+if not (child := os.fork()):
+    gc.collect()
+    os._exit(0 if gc.isenabled() else 2)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), gc.isenabled())
+"""
+
+
+@pytest.mark.parametrize("kind", ["plain", "as with CUDA", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_fork_collects_its_parents_garbage_unless_cuda_has_started(kind):
+    assert run_script(FORKS_WITH_GARBAGE, kind).stdout == f"{int(kind == 'plain')} True\n"
