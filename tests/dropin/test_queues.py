@@ -1,5 +1,6 @@
 """What the queues add to torch's, and ProcessPoolExecutor on top of them."""
 
+import gc
 import os
 import queue
 import sys
@@ -34,6 +35,7 @@ def test_a_received_tensor_can_be_sent_on_and_a_killed_readers_memory_returns(ch
         """A CUDA tensor is lent where it is, in torch's own memory."""
         return torch.cuda.memory_allocated() if device == "cuda" else usage.used("cpu")
 
+    gc.collect()  # An earlier test's tensors would count.
     before = taken()
     there, back = mp.Queue(), mp.Queue()
     tensor = torch.zeros(MIB, device=device)

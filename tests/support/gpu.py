@@ -1,10 +1,30 @@
 """Questions about the GPU, and ways to keep it busy."""
 
 import ctypes
+import functools
 from pathlib import Path
 
-# Clock cycles of a kernel that lasts about half a second.
-SLOW_KERNEL_CYCLES = 1_000_000_000
+SLOW_KERNEL_NANOSECONDS = 500_000_000
+
+# torch's own sleep counts a multiprocessor's cycles, and so can outlast a test when that count starts again.
+SLOW_KERNEL = b"""
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry slow(.param .u64 nanoseconds)
+{
+    .reg .pred %more;
+    .reg .u64 %span, %start, %passed;
+    ld.param.u64 %span, [nanoseconds];
+    mov.u64 %start, %globaltimer;
+AGAIN:
+    mov.u64 %passed, %globaltimer;
+    sub.u64 %passed, %passed, %start;
+    setp.lt.u64 %more, %passed, %span;
+    @%more bra AGAIN;
+    ret;
+}
+"""
 
 
 def why_no_gpu():
@@ -37,6 +57,15 @@ def devices_with_context():
     return found
 
 
+@functools.cache
+def _slow_kernel():
+    """The driver, and a kernel that any context can launch."""
+    driver, library, kernel = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    assert driver.cuLibraryLoadData(ctypes.byref(library), SLOW_KERNEL, None, None, 0, None, None, 0) == 0
+    assert driver.cuLibraryGetKernel(ctypes.byref(kernel), library, b"slow") == 0
+    return driver, kernel
+
+
 def stall_stream(times=1):
     """Queue a slow kernel on the current stream, and return an event that passes when it ends.
 
@@ -44,8 +73,12 @@ def stall_stream(times=1):
     """
     import torch
 
-    torch.cuda._sleep(int(SLOW_KERNEL_CYCLES * times))
-    event = torch.cuda.Event()
+    event, stream = torch.cuda.Event(), ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    event.record()  # A new thread has no context until it has called CUDA's runtime.
+    driver, kernel = _slow_kernel()
+    span = ctypes.c_uint64(int(SLOW_KERNEL_NANOSECONDS * times))
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(span))
+    assert driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, parameters, None) == 0
     event.record()
     return event
 
