@@ -17,7 +17,7 @@ from benchmarks.measure import KIB, MIB, Figure, Row, check, elapsed, size_name,
 from benchmarks.payloads import TensorDict
 from benchmarks.slots import SlotQueue, over_slots
 
-IDLE_SECONDS = 6  # Longer than cump keeps memory that is not reserved.
+IDLE_SECONDS = 10  # Longer than cump keeps memory that is not reserved.
 CHECKED_AT_ONCE = 128 * MIB
 
 

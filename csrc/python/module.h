@@ -237,6 +237,7 @@ PyObject *cump_py_open(PyObject *self, PyObject *device, cump_opener *open);
 
 /* streams.c */
 void cump_py_current_streams(int ordinal, struct cump_current_streams *streams);
+bool cump_py_has_started_torch(void);
 int cump_py_torch_stream(int ordinal, void **stream);
 extern PyMethodDef cump_stream_functions[];
 

@@ -399,13 +399,25 @@ static int take_export(struct cump_packer *packer, struct export *export, struct
     return add_reference(packer, source, span->handle.lease, span->offset);
 }
 
+/* A process's first CUDA tensor is described twice, since other threads run while torch's side is started. */
+static bool describe_source(struct cump_state *state, PyObject *object, struct cump_tensor *tensor)
+{
+    if (!cump_tensor_describe(state, object, tensor))
+        return false;
+    if (tensor->ordinal == CUMP_HOST || cump_py_has_started_torch())
+        return true;
+    PyObject *result = PyObject_CallOneArg(state->need_torch, Py_True);
+    Py_XDECREF(result);
+    return result && cump_tensor_describe(state, object, tensor);
+}
+
 /* With a span, the tensor goes as a reference to it. Without one it goes as a snapshot, unless it turns out
  * to be shared, which is then reported. */
 static int export_tensor(struct cump_packer *packer, PyObject *object, uint8_t dress,
                          struct cump_py_span *span, bool *is_shared)
 {
     struct cump_tensor tensor;
-    if (!cump_tensor_describe(cump_state_of(packer), object, &tensor))
+    if (!describe_source(cump_state_of(packer), object, &tensor))
         return PyErr_Occurred() ? -1 : 0;
     struct export export = {.tensor = object,
                             .source = {.kind = CUMP_PART_TORCH,

@@ -17,6 +17,11 @@ static bool ask_torch(int ordinal, void **stream)
     return find && find(ordinal, stream) == 0;
 }
 
+bool cump_py_has_started_torch(void)
+{
+    return CUMP_LOAD(is_torch_started);
+}
+
 int cump_py_torch_stream(int ordinal, void **stream)
 {
     return CUMP_LOAD(is_torch_started) && ask_torch(ordinal, stream) ? 0 : -1;

@@ -6,7 +6,7 @@ from pathlib import Path
 
 SLOW_KERNEL_NANOSECONDS = 500_000_000
 
-# torch's own sleep counts a multiprocessor's cycles, and so can outlast a test when that count starts again.
+# Not torch's own sleep: the cycles that it counts start again from 0 when any process faults on the GPU.
 SLOW_KERNEL = b"""
 .version 6.0
 .target sm_50

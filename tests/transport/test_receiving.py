@@ -109,7 +109,8 @@ def test_a_model_and_its_optimizer_are_loaded_where_they_are(device, usage):
     usage.wait_until_released()
 
 
-def test_a_target_that_matches_exactly_is_filled_with_no_call_of_torchs(device):
+@in_fresh_interpreter
+def test_a_target_that_matches_exactly_is_filled_with_no_call_of_torchs_from_the_first_message(device):
     source, target = network(device), network(device)
     q = holding(source.state_dict())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
