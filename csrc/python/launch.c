@@ -71,7 +71,7 @@ static void stop_collector(void)
     freezing.was_enabled = freezing.is_due && PyGC_Disable();
 }
 
-/* freeze_if_due(gc.freeze), in a child. */
+/* freeze_if_due(freeze), in a child. */
 static PyObject *freeze_if_due(PyObject *module, PyObject *freeze)
 {
     (void)module;

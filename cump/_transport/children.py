@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import gc
 import hashlib
@@ -76,7 +77,12 @@ def _spare_cuda_garbage() -> None:
     _core.freeze_in_child(is_initialized())
 
 
+def _freeze() -> None:
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Or what the child stores in a module would never be finalized.
+
+
 def install() -> None:
-    freeze = functools.partial(_core.freeze_if_due, gc.freeze)
+    freeze = functools.partial(_core.freeze_if_due, _freeze)
     os.register_at_fork(before=_spare_cuda_garbage, after_in_child=freeze)
     os.register_at_fork(before=_before_fork, after_in_child=_core.claim_fork)

@@ -172,3 +172,24 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), gc.isenabled())
 @pytest.mark.parametrize("kind", ["plain", "as with CUDA", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_fork_collects_its_parents_garbage_unless_cuda_has_started(kind):
     assert run_script(FORKS_WITH_GARBAGE, kind).stdout == f"{int(kind == 'plain')} True\n"
+
+
+FORKS_AND_EXITS = """
+import os, sys, types
+import cump
+
+def note():
+    log.write("kept")
+
+sys.modules["torch.cuda"] = types.SimpleNamespace(is_initialized=lambda: True)
+if child := os.fork():
+    os.waitpid(child, 0)
+else:
+    log = open(sys.argv[1], "w")
+    note()
+"""
+
+
+def test_a_fork_after_cuda_has_started_flushes_its_own_files_as_it_exits(tmp_path):
+    run_script(FORKS_AND_EXITS, tmp_path / "log")
+    assert (tmp_path / "log").read_text() == "kept"
