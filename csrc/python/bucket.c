@@ -1,5 +1,6 @@
 /* What a weight stream does for each of many tensors: describing them, and copying pieces of them to or from
  * a bucket in as few launches as it can. */
+#include "storage.h"
 #include "table.h"
 #include "tensor.h"
 
@@ -34,6 +35,7 @@ static int add_piece(struct job *job, PyObject *object, const struct piece *piec
     if (!cump_is_tensor(job->state, object) || !cump_tensor_has_own_values(job->state, object) ||
         !cump_tensor_describe(job->state, object, &tensor) || !is_row_major(&tensor) ||
         tensor.bytes != (uint64_t)piece->tensor_bytes ||
+        !cump_storage_covers(object, tensor.start, tensor.bytes) ||
         cump_memory_of_ordinal(tensor.ordinal, &memory) < 0 ||
         (memory != &cump_host_memory && job->gpu && job->gpu != memory))
         return PyErr_Occurred() ? -1 : 0;
@@ -161,7 +163,7 @@ static bool add_row(struct survey *survey, Py_ssize_t row, PyObject *object)
 {
     struct cump_tensor tensor;
     if (!cump_is_tensor(survey->state, object) || !cump_tensor_describe(survey->state, object, &tensor) ||
-        tensor.is_expanded)
+        tensor.is_expanded || !cump_storage_covers(object, tensor.start, tensor.bytes))
         return false;
     survey->is_contiguous &= is_row_major(&tensor);
     PyObject *device = PyLong_FromLong(tensor.ordinal);

@@ -147,13 +147,16 @@ def fault_in(target: Any, shape: tuple[int, ...]) -> str | None:
         return None
     if any(size > 1 and not stride for size, stride in zip(shape, target.stride(), strict=True)):
         return "has a target that is expanded, so that several of its elements are one"
-    if type(target).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return None  # It may keep its values elsewhere.
-    end = target.storage_offset() + frameworks.extent(0, shape, target.stride(), 1)[1]
-    storage = target.untyped_storage()
-    if end * target.element_size() > storage.nbytes() or not storage.data_ptr():
-        return "has a target whose storage was freed, or is too small for it"
-    return None
+    return "has a target whose storage was freed, or is too small for it" if lacks_memory(target) else None
+
+
+def lacks_memory(tensor: Any) -> bool:
+    """Of a strided tensor. FSDP leaves a resharded parameter so, and torch's own copy then crashes."""
+    if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+        return False  # It may keep its values elsewhere.
+    elements = frameworks.extent(0, tensor.shape, tensor.stride(), 1)[1]
+    storage, end = tensor.untyped_storage(), tensor.storage_offset() + elements
+    return bool(elements) and (end * tensor.element_size() > storage.nbytes() or not storage.data_ptr())
 
 
 def _is_compressed(tensor: Any) -> bool:

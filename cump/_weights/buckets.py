@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import functools
 import math
-import operator
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -23,8 +22,6 @@ ALIGNMENT = 256
 # A piece is a tensor's number and size, and its own start, size and offset: see csrc/python/bucket.c.
 PIECE_WORDS = 5
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
-_kind_of = operator.attrgetter("is_cuda", "is_cpu", "layout", "is_nested", "is_quantized")
-_PLAIN_KINDS = {(is_cuda, not is_cuda, torch.strided, False, False) for is_cuda in (False, True)}
 
 
 class Contents(NamedTuple):
@@ -38,6 +35,10 @@ class Contents(NamedTuple):
         self.names.extend(more.names)
         self.shapes.extend(more.shapes)
         self.dtypes.extend(more.dtypes)
+
+
+class Resized(RuntimeError):
+    """A tensor is no longer as it was surveyed."""
 
 
 class Deadline:
@@ -69,8 +70,14 @@ def named_tensors(value: Any) -> Mapping[Any, Any] | None:
 
 def plain(name: Any, tensor: Any) -> torch.Tensor:
     """The same memory, as a tensor whose copy is what it seems."""
-    if type(tensor) in _PLAIN and torch_storage.is_strided(tensor):
-        return tensor  # type: ignore[no-any-return]
+    if type(tensor) not in _PLAIN or not torch_storage.is_strided(tensor):
+        tensor = _undress(name, tensor)
+    if targets.lacks_memory(tensor):
+        raise ValueError(f"the storage of {name!r} was freed, or is too small for it; gather it first")
+    return tensor  # type: ignore[no-any-return]
+
+
+def _undress(name: Any, tensor: Any) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(
             f"{name!r} is of type {type(tensor).__name__}, but a weight stream carries only tensors"
@@ -149,11 +156,13 @@ def copy(
     table = array.array("q", bytes(pieces))
     storage = torch_tensors.from_dlpack(bucket.dlpack()).untyped_storage()
     for position in left:
-        number, _, start, nbytes, offset = table[position * PIECE_WORDS : (position + 1) * PIECE_WORDS]
+        number, size, start, nbytes, offset = table[position * PIECE_WORDS : (position + 1) * PIECE_WORDS]
         tensor = converted[number] if tensors[number] is None else tensors[number]
         if tensor is None:
             continue
         dtype = tensor.dtype if dtypes is None else dtype_named(dtypes[number])
+        if tensor.numel() * dtype.itemsize != size or targets.lacks_memory(tensor):
+            raise Resized("a tensor or its storage was resized while the weights were on their way")
         at = offset // dtype.itemsize
         for window in _windows(tensor.detach(), start // dtype.itemsize, (start + nbytes) // dtype.itemsize):
             place = torch_storage.view(storage, dtype, at, [window.numel()], [1]).view(window.shape)

@@ -6,6 +6,7 @@ import array
 import contextlib
 import itertools
 import queue
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,7 @@ class _Version:
 
     def __init__(self, deadline: Deadline) -> None:
         self._deadline, self._streams, self._is_over = deadline, buckets.Streams(), False
+        self._may_pair = False
         self.held: dict[Any, Any] = {}
 
     def join(self, announcements: Subscription, gpus: Callable[[], set[int]]) -> None:
@@ -64,15 +66,11 @@ class _Version:
         """Wait for another bucket's pieces and news. None after the last.
 
         Processes take turns on a GPU, and each change costs half as much as a bucket's copy. So two buckets
-        that come close together are given back together, and the sender fills both in one turn.
+        that come close together are given back together, and the sender fills both in one turn. Not so where
+        emptying one keeps this thread busy, since the sender can then fill the other meanwhile.
         """
         held = self.held
-        if (
-            "token" in held
-            and "earlier" not in held
-            and not self._is_over
-            and held["bucket"].device != _core.HOST
-        ):
+        if self._may_pair and "token" in held and "earlier" not in held and not self._is_over:
             held["earlier"] = held["token"]
         else:
             self.give_back()
@@ -96,8 +94,10 @@ class _Version:
         return None
 
     def empty(self, pieces: Any, tensors: list[Any], dtypes: list[str], converted: Mapping[int, Any]) -> None:
-        self._streams.note_current(self.held["bucket"].device)
+        device, began = self.held["bucket"].device, time.monotonic()
+        self._streams.note_current(device)
         buckets.copy(self.held["bucket"], pieces, tensors, dtypes, converted)
+        self._may_pair = device != _core.HOST and time.monotonic() - began < _PAIRING
 
     def give_back(self) -> None:
         self._streams.drain()
@@ -216,6 +216,8 @@ def load(announcements: Subscription, target: Any, timeout: float | None) -> Non
                 raise ProducerDied(f"{_ABANDONED}. {loading.state}") from None
         except _Late as error:
             raise TimeoutError(f"{error}. {loading.state}") from None
+        except buckets.Resized as error:
+            raise RuntimeError(f"{error}. {loading.state}") from None
         finally:
             version.held.clear()  # No Python code, so no signal's handler can come first.
             if loading.has_written:

@@ -42,6 +42,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return obj.__qualname__, self._definitions[obj]
         elif isinstance(obj, torch.Tensor) and obj.is_meta:
             raise TypeError("load returned a tensor on the meta device, which has no values")
+        elif isinstance(obj, torch.Tensor) and torch_storage.is_strided(obj) and targets.lacks_memory(obj):
+            raise ValueError("load returned a tensor whose storage was freed, or is too small for it")
         elif found := torch_memory.untyped(obj):
             storage, dtype = found
             if storage.device.type not in ("cpu", "cuda"):

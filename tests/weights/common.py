@@ -42,6 +42,12 @@ def awkward(seed, device):
     }
 
 
+def shrunk(tensor, nbytes=0):
+    """As FSDP leaves a parameter that it has resharded."""
+    tensor.untyped_storage().resize_(nbytes)
+    return tensor
+
+
 def assert_values(got, sent):
     def on_host(tensors):
         return {name: tensor.detach().resolve_conj().cpu().contiguous() for name, tensor in tensors.items()}

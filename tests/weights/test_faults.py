@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch")
 
 from cump._weights import receiving, sealing, sending  # noqa: E402, F401 - A step is never an import's.
 from tests.weights import common  # noqa: E402
-from tests.weights.common import BUCKET, assert_values, in_thread, numbered  # noqa: E402
+from tests.weights.common import BUCKET, assert_values, in_thread, numbered, shrunk  # noqa: E402
 
 either_form = pytest.mark.parametrize(
     "form", [dict, lambda state: iter(state.items())], ids=["dict", "pairs"]
@@ -69,6 +69,43 @@ def test_what_is_not_weights_is_refused_before_any_receiver_hears_of_it(source, 
             stream.send(source, PATIENCE)
         with pytest.raises(TypeError, match=complaint if isinstance(source, dict) else "load takes"):
             receiver.load(source, PATIENCE)
+        assert_stream_works(stream, receiver)
+
+
+@pytest.mark.parametrize("nbytes", [0, 16])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_tensor_that_lacks_its_memory_is_refused_on_either_side(device, nbytes, step):
+    stream, state = cump.WeightStream(BUCKET), {"a": shrunk(torch.ones(64, device=device)[::step], nbytes)}
+    with stream.subscribe() as receiver:
+        for call, weights in (stream.send, state), (stream.send, iter(state.items())), (receiver.load, state):
+            with pytest.raises(ValueError, match="the storage of 'a' was freed"):
+                call(weights, PATIENCE)
+        assert_stream_works(stream, receiver)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [shrunk, lambda tensor: shrunk(tensor, 16), lambda tensor: tensor.resize_(10_000)],
+    ids=["freed", "shrunk", "grown"],
+)
+def test_a_tensor_that_is_resized_part_way_is_refused_on_either_side(change):
+    stream, own, sent = cump.WeightStream(BUCKET), numbered(0), numbered(1)
+
+    def resize_the_target():
+        change(own["w5"])
+        yield from ()
+
+    with stream.subscribe() as receiver:
+        source = itertools.chain(list(sent.items())[:-1], resize_the_target(), [("w5", sent["w5"])])
+        with common.sending(stream, source), pytest.raises((RuntimeError, ValueError), match="two versions"):
+            receiver.load(own, PATIENCE)
+
+        with pytest.raises(RuntimeError, match="was resized"), common.sending(stream, sent):
+            pairs = receiver.tensors(PATIENCE)
+            next(pairs)  # The sender is now at most two buckets on.
+            change(sent["w5"])
+            with pytest.raises(cump.ProducerDied):
+                list(pairs)
         assert_stream_works(stream, receiver)
 
 

@@ -18,7 +18,7 @@ from tests.support.usage import Usage
 
 torch = pytest.importorskip("torch")
 
-from tests.weights.common import assert_values, awkward, in_thread, numbered, way_to_start  # noqa: E402
+from tests.weights.common import assert_values, awkward, in_thread, numbered, shrunk, way_to_start  # noqa: E402
 
 NAME = "model"
 MIB = 1 << 20
@@ -272,6 +272,7 @@ def test_another_device_raises(first, second):
         (lambda: None, TypeError, "NoneType has none"),
         (lambda: [torch.ones(1), threading.Lock()], TypeError, "pickle"),
         (lambda: [torch.ones(1), torch.ones(1, device="meta")], TypeError, "meta"),
+        (lambda: [torch.ones(1), shrunk(torch.ones(9))], ValueError, "storage was freed"),
         (lambda: 1 / 0, ZeroDivisionError, "division"),
         (lambda: cump.resident(NAME, never), RuntimeError, "wait for itself"),
     ],
