@@ -125,14 +125,17 @@ def encode(obj: object, packer: _core.Packer, kind: type[MessagePickling] | None
     return pieces
 
 
-def decode(pickled: _core.Span | bytes, parts: list[object], may_repeat: bool = True) -> Any:
+def decode(pickled: _core.Span | bytes, parts: list[object]) -> Any:
     try:
-        if not parts:
-            return pickle.loads(pickled)
-        unpickler: Any = _Unpickler(io.BytesIO(pickled))
-        unpickler.persistent_load = parts.__getitem__
-        return unpickler.load()
-    except ModuleNotFoundError as error:
-        if not (may_repeat and was_overlooked(error)):
-            raise
-    return decode(pickled, parts, may_repeat=False)
+        for is_last_try in (False, True):
+            try:
+                if not parts:
+                    return pickle.loads(pickled)
+                unpickler: Any = _Unpickler(io.BytesIO(pickled))
+                unpickler.persistent_load = parts.__getitem__
+                return unpickler.load()
+            except ModuleNotFoundError as error:
+                if is_last_try or not was_overlooked(error):
+                    raise
+    finally:  # If the message imports torch, this frame lasts until a full collection.
+        pickled, parts, unpickler = b"", [], None

@@ -1,10 +1,13 @@
 """What cump loads, and when."""
 
+import sys
+
 import pytest
 
 import cump
 from tests.support.gpu import devices_with_context
 from tests.support.processes import in_fresh_interpreter, run_script
+from tests.support.tensors import MIB, filled
 from tests.transport.common import round_trip
 
 
@@ -86,3 +89,17 @@ def test_the_first_tensor_may_be_put_inside_a_transform(transform):
 
     (torch.func.grad(step) if transform == "grad" else torch.compile(step, backend="eager"))(torch.ones(2))
     assert torch.equal(q.get(), sent)
+
+
+class KeepsItsCallers:
+    """Importing torch leaves the importer's frames in a cycle, and unpickling may import it."""
+
+    def __reduce__(self):
+        return sys._getframe, ()
+
+
+def test_frames_that_outlive_a_messages_unpickling_keep_none_of_its_memory(usage):
+    frame, tensor = round_trip([KeepsItsCallers(), filled(1, "cpu", MIB)])
+    assert frame.f_code.co_name == "decode"
+    del tensor
+    usage.wait_until_released()
