@@ -20,6 +20,7 @@ from cump.data import _worker
 from cump.multiprocessing.pool import start_worker
 
 RECHECK = 0.05  # Seconds between one thread's looks at what the other wants.
+_TIME_TO_ANSWER = 5.0
 
 
 class Starter:
@@ -50,11 +51,18 @@ class Starter:
         self._requests.append(functools.partial(self._start, place, handle))
         while not crew.pool.has_ended:
             with contextlib.suppress(queue.Empty):
-                if isinstance(answer := self._answers.get(timeout=RECHECK), Exception):
-                    raise answer
-                return answer
-        self._requests.clear()
+                return self._take_answer(RECHECK)
+        try:
+            self._requests.pop()
+        except IndexError:  # The loop has taken the request, and only the crew can end what it starts.
+            with contextlib.suppress(queue.Empty):
+                return self._take_answer(_TIME_TO_ANSWER)
         raise Error("the loader has ended")
+
+    def _take_answer(self, timeout: float) -> SupervisedProcess:
+        if isinstance(answer := self._answers.get(timeout=timeout), Exception):
+            raise answer
+        return answer
 
     @property
     def is_asked(self) -> bool:

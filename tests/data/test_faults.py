@@ -20,6 +20,7 @@ import torch
 import cump
 from cump.data import DataLoader, _epochs
 from tests.data.datasets import Drawn, Numbers, Troubled, TroubledStream, hang_deafly, indices_of
+from tests.support.leaks import child_processes
 from tests.support.processes import PATIENCE, die, fresh_environment, is_gone, sleep_forever, wait_until
 from tests.support.usage import Usage
 
@@ -124,6 +125,27 @@ def test_a_batch_that_kills_every_worker_raises_once_its_retries_are_spent(tmp_p
         next(batches)
     assert before + indices_of(batches) == WITHOUT_THE_THIRD_BATCH
     assert len(os.listdir(tmp_path)) == 3
+
+
+def test_a_replacement_that_starts_as_the_epoch_ends_is_ended_too(tmp_path, monkeypatch):
+    class Slow(list):
+        """Holds the supervisor up from its request until the loader has ended."""
+
+        def append(self, request):
+            super().append(request)
+            wait_until(lambda: starter.crew().pool.has_ended)
+
+    def start(self, *args):
+        nonlocal starter
+        starter = self
+        original(self, *args)
+        self._requests = Slow()
+
+    starter, original = None, _epochs.Starter.__init__
+    monkeypatch.setattr(_epochs.Starter, "__init__", start)
+    assert indices_of(loader_of(Troubled(die, folder=tmp_path, times=1), retries=1)) == EVERY_SAMPLE
+    assert starter.starts == 3
+    assert not child_processes()
 
 
 class OneBuffer:
