@@ -6,11 +6,13 @@ import itertools
 import signal
 import sys
 import threading
+import time
 
+import psutil
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE, in_fresh_interpreter, is_gone
+from tests.support.processes import PATIENCE, in_fresh_interpreter, is_gone, wait_until
 from tests.transport.common import in_thread
 from tests.workers import pool_tasks as tasks
 
@@ -95,9 +97,19 @@ def test_a_loop_over_imap_can_go_on_after_ctrl_c_and_misses_nothing(method, read
 
 @contextlib.contextmanager
 def ctrl_c_soon():
-    timer = threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+    """Interrupts the block once it has had time to reach a wait, however busy the machine is."""
+    ident, thread, entered = threading.get_ident(), psutil.Process(threading.get_native_id()), []
+
+    def strike():
+        wait_until(lambda: entered)
+        for _ in range(10):
+            time.sleep(0.01)
+            wait_until(lambda: thread.status() == psutil.STATUS_SLEEPING)
+        signal.pthread_kill(ident, signal.SIGINT)
+
+    threading.Thread(target=strike).start()
     with pytest.raises(KeyboardInterrupt):
-        timer.start()
+        entered.append(True)
         yield
 
 
