@@ -272,7 +272,8 @@ def _end_workers(crew: Crew, starter: Starter, orders: collections.deque[_Order]
             orders.clear()
             for task in tasks:
                 task.command(_core.CANCEL)
-            for task in [] if starter.is_asked else tasks:
-                task.wait(deadline - time.monotonic())
+            while tasks and not starter.is_asked and time.monotonic() < deadline:
+                if tasks[-1].wait(RECHECK) > _core.RUNNING:
+                    tasks.pop()
     finally:
         crew.terminate(gently=True)

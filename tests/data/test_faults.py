@@ -23,6 +23,7 @@ from tests.data.datasets import Drawn, Numbers, Troubled, TroubledStream, hang_d
 from tests.support.leaks import child_processes
 from tests.support.processes import PATIENCE, die, fresh_environment, is_gone, sleep_forever, wait_until
 from tests.support.usage import Usage
+from tests.transport.common import in_thread
 
 EVERY_SAMPLE = list(range(24))
 WITHOUT_THE_THIRD_BATCH = [*range(8), *range(12, 24)]
@@ -241,6 +242,29 @@ def test_a_worker_that_hangs_times_out_and_is_ended(dataset, options, monkeypatc
     monkeypatch.setattr(_epochs, "_TIME_TO_START", 0)
     with pytest.raises(RuntimeError, match="DataLoader timed out"):
         list(loader_of(dataset, timeout=0.1, **options))
+
+
+class DiesWhenTold(Numbers):
+    def __init__(self, folder):
+        super().__init__(3)
+        self.folder = folder
+
+    def __getitem__(self, index):
+        (self.folder / str(index)).touch()
+        if index == 1:
+            wait_until((self.folder / "die").exists)
+            die()
+        return sleep_forever() if index else super().__getitem__(index)
+
+
+def test_a_loader_that_is_ending_stops_waiting_for_its_batches_once_a_worker_dies(tmp_path, monkeypatch):
+    monkeypatch.setattr(_epochs, "_TIME_TO_FINISH", 3600)
+    batches = iter(loader_of(DiesWhenTold(tmp_path), batch_size=1, retries=1))
+    next(batches)
+    wait_until(lambda: len(os.listdir(tmp_path)) == 3)
+    orders = batches._orders
+    in_thread(lambda: wait_until(lambda: not orders) and (tmp_path / "die").touch())
+    in_thread(batches.close).result(PATIENCE)
 
 
 def torchs_files():
