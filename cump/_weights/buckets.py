@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import array
+import collections
 import functools
 import math
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -59,13 +61,22 @@ dtype_named = functools.cache(functools.partial(getattr, torch))
 
 def named_tensors(value: Any) -> Mapping[Any, Any] | None:
     """A module's or a dict's, or None. A module's extra state is no weight."""
-    if isinstance(value, torch.nn.Module):
-        return {
-            name: item
-            for name, item in targets.unfold(value).items()
-            if not name.endswith(torch_tensors.EXTRA_STATE)
-        }
-    return value if isinstance(value, Mapping) else None
+    if not isinstance(value, torch.nn.Module):
+        return value if isinstance(value, Mapping) else None
+    state, end = dict(targets.unfold(value)), f".{torch_tensors.EXTRA_STATE}"
+    extra = {name: state.pop(name) for name in [name for name in state if f".{name}".endswith(end)]}
+    if names := [repr(name) for name, item in extra.items() if not _is_blank(item)]:
+        warnings.warn(
+            f"a weight stream leaves out a module's extra state, here {targets.list_some(names)}; if that "
+            "changes, send it through a queue and call set_extra_state",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return state
+
+
+def _is_blank(item: Any) -> bool:
+    return item is None or (isinstance(item, torch.Tensor) and not item.numel())
 
 
 def plain(name: Any, tensor: Any) -> torch.Tensor:
@@ -116,6 +127,17 @@ def survey(named: Mapping[Any, Any]) -> Survey:
             all(tensor.is_contiguous() for tensor in tensors),
         )
     return Survey(Contents(names, *columns[:2]), tensors, *columns[2:])
+
+
+def aliases(names: list[Any], tensors: list[torch.Tensor], pointers: list[int]) -> list[list[Any]]:
+    """The groups of names that are one tensor."""
+    if len(set(pointers)) == len(tensors):
+        return []
+    counts, groups = collections.Counter(pointers), collections.defaultdict(list)
+    for name, tensor, pointer in zip(names, tensors, pointers, strict=True):
+        if pointer and counts[pointer] > 1:
+            groups[pointer, tensor.shape, tensor.stride(), tensor.dtype, tensor.device].append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def stream_of(device: int) -> int:

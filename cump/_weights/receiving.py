@@ -118,8 +118,12 @@ def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
 class _Loading:
     """Matches a version's tensors to a target's, and fills those."""
 
-    def __init__(self, own: Contents, tensors: list[torch.Tensor], is_dense: bool) -> None:
-        self._own, self._own_tensors, self._is_dense = own, tensors, is_dense
+    def __init__(
+        self, own: Contents, tensors: list[torch.Tensor], is_dense: bool, ties: list[list[Any]]
+    ) -> None:
+        self._own, self._own_tensors, self._is_dense, self._ties = own, tensors, is_dense, ties
+        self._first_names = {name: group[0] for group in ties for name in group}
+        self._latest: dict[Any, int] = {}  # For each tie, the number of the tensor that is to fill it.
         self._target: dict[Any, torch.Tensor] = {}
         self._seen: set[Any] = set()
         self._dtypes: list[str] = []
@@ -138,10 +142,18 @@ class _Loading:
                 problems += [f"{name!r} {fault}"] if (fault := targets.fault_in(tensor, shape)) else []
             if tensor is None or tensor.dtype is not buckets.dtype_named(dtype):
                 self._converted[len(self._tensors)], tensor = tensor, None
+            if name in self._first_names:
+                self._supersede(self._first_names[name])
             self._tensors.append(tensor)
         self._seen.update(contents.names)
         self._dtypes += contents.dtypes
         self._complain(problems)
+
+    def _supersede(self, tie: Any) -> None:
+        """A bucket's copies run in no order, and the last name must win, as in load_state_dict."""
+        if tie in self._latest:
+            self._tensors[self._latest[tie]] = self._converted[self._latest[tie]] = None
+        self._latest[tie] = len(self._tensors)
 
     def check_whole(self) -> None:
         if absent := self._target.keys() - self._seen:
@@ -162,7 +174,7 @@ class _Loading:
         return "The target now mixes two versions" if self.has_written else "The target is unchanged"
 
     def run(self, version: _Version) -> None:
-        if version.whole and self._is_dense and version.whole[0] == self._own:  # The usual case.
+        if self._is_dense and version.whole == (self._own, self._ties):  # The usual case.
             self._tensors, self._dtypes = self._own_tensors, self._own.dtypes
         else:
             self._target = dict(zip(self._own.names, self._own_tensors, strict=True))
@@ -202,8 +214,9 @@ def load(announcements: Subscription, target: Any, timeout: float | None) -> Non
     if gpus := devices - {_core.HOST}:
         buckets.stream_of(min(gpus))
         _refuse_resident(own.names, pointers)
+    ties = buckets.aliases(own.names, tensors, pointers)
     while True:
-        loading, version = _Loading(own, tensors, is_dense), _Version(deadline)
+        loading, version = _Loading(own, tensors, is_dense, ties), _Version(deadline)
         try:
             try:
                 version.join(announcements, lambda: gpus)

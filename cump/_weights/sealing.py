@@ -25,6 +25,11 @@ _MOST_BLOCKS = 12
 _LARGEST_OWN = 1 << 20  # Bytes of a module's plain attribute, which may be a cache that it writes to.
 
 
+def _is_dense(value: Any) -> bool:
+    is_made = isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value)
+    return is_made and torch_storage.is_strided(value)
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -42,7 +47,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return obj.__qualname__, self._definitions[obj]
         elif isinstance(obj, torch.Tensor) and obj.is_meta:
             raise TypeError("load returned a tensor on the meta device, which has no values")
-        elif isinstance(obj, torch.Tensor) and torch_storage.is_strided(obj) and targets.lacks_memory(obj):
+        elif _is_dense(obj) and targets.lacks_memory(obj):
             raise ValueError("load returned a tensor whose storage was freed, or is too small for it")
         elif found := torch_memory.untyped(obj):
             storage, dtype = found
@@ -57,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def numbers_of(self, tensors: Any) -> set[int]:
-        dense = (t for t in tensors if isinstance(t, torch.Tensor) and torch_storage.is_strided(t))
+        dense = filter(_is_dense, tensors)
         return {self.numbers.get(torch_memory.address_of(t.untyped_storage()), -1) for t in dense}
 
 

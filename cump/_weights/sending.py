@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import collections
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -131,17 +130,6 @@ def _pairs(source: Any) -> Iterator[tuple[Any, torch.Tensor]]:
         del pair
 
 
-def _aliases(names: list[Any], tensors: list[torch.Tensor], pointers: list[int]) -> list[list[Any]]:
-    """The groups of names that are one tensor."""
-    if len(set(pointers)) == len(tensors):
-        return []
-    counts, groups = collections.Counter(pointers), collections.defaultdict(list)
-    for name, tensor, pointer in zip(names, tensors, pointers, strict=True):
-        if pointer and counts[pointer] > 1:
-            groups[pointer, tensor.shape, tensor.stride(), tensor.dtype, tensor.device].append(name)
-    return [group for group in groups.values() if len(group) > 1]
-
-
 def send(
     announcements: Broadcast,
     source: Any,
@@ -154,7 +142,7 @@ def send(
     deadline, whole = Deadline(timeout), None
     if (named := buckets.named_tensors(source)) is not None:
         contents, tensors, sizes, pointers, _, _ = buckets.survey(named)
-        whole = tuple(contents), _aliases(contents.names, tensors, pointers)
+        whole = tuple(contents), buckets.aliases(contents.names, tensors, pointers)
         bucket_bytes = min(bucket_bytes, (sum(sizes) // ALIGNMENT + len(sizes) + 1) * ALIGNMENT)
         first = tensors[sizes.index(max(sizes))].get_device() if tensors else _core.HOST
     else:

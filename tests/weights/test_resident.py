@@ -257,6 +257,11 @@ def test_another_key_raises_and_names_both():
     assert_values(cump.resident(NAME, never, key=("a.pt", torch.float16)), numbered(1))
 
 
+def test_a_lazy_layer_stays_lazy():
+    model = cump.resident(NAME, lambda: torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.LazyLinear(4)))
+    assert model(torch.ones(2)).shape == (4,)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_another_device_raises(first, second):

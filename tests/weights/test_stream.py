@@ -134,6 +134,38 @@ def test_tied_weights_stay_tied_however_they_are_named(form):
         assert_values(own.state_dict(), sent.state_dict())
 
 
+@either_form
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [10, 5000])
+def test_a_tied_target_gets_the_last_of_its_names(device, form, dtype, size):
+    sent = {
+        "first": torch.ones(size, dtype=dtype, device=device),
+        "last": torch.full((size,), 2.0, device=device),
+    }
+    stream, tied = cump.WeightStream(BUCKET), torch.zeros(size, device=device)
+    with stream.subscribe() as receiver, sending(stream, form(sent)):
+        receiver.load({"first": tied, "last": tied}, PATIENCE)
+    assert torch.equal(tied, sent["last"])
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.init_extra_state = torch.nn.Parameter(torch.tensor(value))
+
+    def get_extra_state(self):
+        return {"scale": 2}
+
+
+def test_extra_state_is_left_out_with_a_warning_and_a_weight_of_a_like_name_is_not():
+    stream, own = cump.WeightStream(BUCKET), Scaled(0.0)
+    with stream.subscribe() as receiver, sending(stream, dict(Scaled(1.0).named_parameters())):
+        with pytest.warns(RuntimeWarning, match="extra state, here '_extra_state'; ") as caught:
+            receiver.load(own, PATIENCE)
+        assert caught[0].filename == __file__
+    assert own.init_extra_state == 1
+
+
 def test_a_backward_pass_that_needs_the_old_weights_raises():
     stream, own = cump.WeightStream(BUCKET), tied_model(1)
     loss = own(torch.tensor([1])).sum()
