@@ -47,7 +47,8 @@ static int await_room(struct cump_outgoing *outgoing, struct cump_wait *wait)
         int status = refuse_if_shut_down(queue);
         if (status < 0)
             return cump_graph_finish(status);
-        if (cump_line_admits(queue, outgoing->bytes, outgoing->place ? cump_lease_ref(outgoing->place) : 0))
+        if (outgoing->may_overfill ||
+            cump_line_admits(queue, outgoing->bytes, outgoing->place ? cump_lease_ref(outgoing->place) : 0))
             return CUMP_OK;
         if (!outgoing->place && !outgoing->keeps_place && cump_now() >= wait->deadline)
             return cump_graph_finish(CUMP_FAIL(CUMP_TIMED_OUT, "%s", ""));

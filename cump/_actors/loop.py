@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import inspect
+import queue
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -25,6 +25,15 @@ async def _as_async(generator: Any) -> AsyncGenerator[Any, None]:
             del item
 
 
+def _send_at_once(items: _core.Handle, item: Any) -> bool:
+    """Another call's turn could overwrite a buffer that was yielded. Says whether the stream had room."""
+    with contextlib.suppress(queue.Full):
+        with_room(items.__setitem__, (0, None, None, ResultPickler), item)
+        return True
+    with_room(items.overfill, item, ResultPickler)
+    return False
+
+
 async def _stream(
     replica: Replica, task: _core.Task, generator: Any, when_closed: Callable[[], object]
 ) -> None:
@@ -34,12 +43,11 @@ async def _stream(
         async for item in source:
             try:
                 with replica.waiting_for_reader(task):
-                    await aio.put(
-                        items, functools.partial(with_room, items.pack, item, None, None, ResultPickler)
-                    )
+                    had_room = _send_at_once(items, item)
                     del item
-                    if takes_turns:
-                        await asyncio.sleep(0)
+                    if not had_room:
+                        await aio.until_room(items)
+                    await (asyncio.sleep(0) if takes_turns else aio.give_way())
             except ShutDown:
                 when_closed()
                 break

@@ -201,3 +201,13 @@ async def put(handle: _core.Handle, pack: Callable[[], _core.Parcel | None]) -> 
         if parcel:
             parcel.abandon()
         watcher.leave(purpose)
+
+
+async def until_room(handle: _core.Handle) -> None:
+    """For a queue's only sender. It stands in line with a message that is never published."""
+    parcel = handle.pack(None, None, None, None)
+    try:
+        while not _fill(parcel):
+            await _watcher().until(parcel, 0, _RECHECK)
+    finally:
+        parcel.abandon()

@@ -8,6 +8,7 @@ import time
 
 import cump
 from tests.support.processes import PATIENCE, wait_until
+from tests.support.tensors import filled
 
 
 class Gate:
@@ -96,6 +97,17 @@ class Plain:
         finally:
             if self.gate:
                 self.gate.note("closed", number)
+
+    def refill(self, value, count):
+        """Every call yields the same memory, as with a CUDA graph's output."""
+        for _ in range(count):
+            time.sleep(0.002)  # Longer than a turn.
+            self.seen[0][:] = value
+            self.gate.note("filled", value)
+            yield self.seen[0]
+
+    def make_buffer(self, device, nbytes):
+        self.seen = [filled(0, device, nbytes)]
 
     def slowly(self, end, seconds):
         for number in range(end):

@@ -11,6 +11,7 @@ import pytest
 import cump
 from tests.actors.models import Async, Plain
 from tests.support.processes import PATIENCE
+from tests.support.tensors import KIB, MIB, value_of
 from tests.workers.test_pool_interrupts import interrupt_at
 
 
@@ -34,6 +35,18 @@ def test_generators_take_turns_with_each_other_and_with_calls():
         pairs = zip(actor.remote.count(), actor.remote.count(), strict=True)
         assert list(itertools.islice(pairs, 100)) == [(number, number) for number in range(100)]
         assert actor.remote.echo(1).result(PATIENCE) == 1
+
+
+@pytest.mark.parametrize(("nbytes", "ahead"), [(64 * KIB, 17), (24 * MIB, 3)])
+def test_generators_that_take_turns_may_yield_one_buffer(gate, device, nbytes, ahead):
+    with cump.Actor(Plain, (gate,), concurrency=2) as actor:
+        actor.remote.make_buffer(device, nbytes).result(PATIENCE)
+        held_up = actor.remote.refill(1, 20)
+        gate.await_notes("filled", ahead)
+        assert list(map(value_of, actor.remote.refill(2, 2))) == [2, 2]
+        assert gate.notes("filled").count("1") == ahead
+        pairs = zip(held_up, actor.remote.refill(3, 20), strict=True)
+        assert [tuple(map(value_of, pair)) for pair in pairs] == [(1, 3)] * 20
 
 
 def test_an_async_generator_that_is_closed_tidies_up_in_peace(gate):
