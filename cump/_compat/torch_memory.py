@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 import warnings
 from typing import Any
 
@@ -17,7 +16,7 @@ Storage = Any  # torch.UntypedStorage, most of whose methods are untyped.
 
 _PROBE_BYTES = 1234
 _PROBE_WORDS = 10
-_TENSOR_WORDS = 22  # A TensorImpl has at least as many.
+_TENSOR_WORDS = (22, 23)  # A TensorImpl's size, in newer and older torch. It ends with its dispatch keys.
 
 is_mapped = _torch._C.StorageBase.is_shared
 """Whether a host storage is a mapping of torch's own: shared memory, or a file."""
@@ -113,12 +112,15 @@ def _tensor_offsets() -> tuple[int, int]:
 
 def keys_offset() -> int:
     """Where a TensorImpl has its dispatch keys: the one word that a lazy conjugation or negation changes."""
-    tensor = torch.empty(1, dtype=torch.complex64, device="cpu")
-    changed: set[int] = set()
-    for mark in (_torch._C._set_conj, _torch._C._set_neg):
-        before = _words(tensor._cdata, _TENSOR_WORDS)
-        mark(tensor, True)
-        changed.update(i for i, word in enumerate(_words(tensor._cdata, _TENSOR_WORDS)) if word != before[i])
+    for count in _TENSOR_WORDS:
+        tensor = torch.empty(1, dtype=torch.complex64, device="cpu")
+        changed: set[int] = set()
+        for mark in (_torch._C._set_conj, _torch._C._set_neg):
+            before = _words(tensor._cdata, count)
+            mark(tensor, True)
+            changed.update(i for i, word in enumerate(_words(tensor._cdata, count)) if word != before[i])
+        if changed:
+            break
     return 8 * changed.pop() if len(changed) == 1 else 0
 
 
@@ -133,20 +135,14 @@ def learn_gpu_allocator() -> None:
         _core.learn_from(_torch.UntypedStorage(0, device="cuda"), True)
 
 
-def _probe_layout() -> int:
+def find_layout() -> bool:
+    """Tell C where a storage keeps its memory, and say whether that is known."""
     with _torch._C._DisableTorchDispatch(), _torch._C.DisableTorchFunction(), _torch._C._DisableFuncTorch():
         offset = _fields_offset()
         _core.use_storage_layout(
             offset, offset and _allocator_offset(offset), *_tensor_offsets(), keys_offset()
         )
         _core.learn_from(torch.empty(1, device="cpu").untyped_storage(), False)
-    return offset
-
-
-def find_layout() -> bool:
-    """Tell C where a storage keeps its memory, and say whether that is known."""
-    may_be_compiling = "torch._dynamo" in sys.modules  # Importing it takes a second.
-    offset = (_torch.compiler.disable(_probe_layout) if may_be_compiling else _probe_layout)()
     if not offset:
         warnings.warn(
             f"cump doesn't know how torch {torch.__version__} lays out a storage. Until you upgrade cump, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,15 @@ without_subclass_hooks = _torch._C.DisableTorchFunctionSubclass
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Whether it is one of autograd's tensors of zeros, which have no memory."""
     return tensor._is_zerotensor()
+
+
+def outside_transforms(function: Callable[[Any, Any], Any], value: torch.Tensor, rule: Any) -> Any:
+    """Under torch.func's transforms, even a view of an ordinary tensor would be a wrapper with no storage."""
+    is_active = _torch._C._are_functorch_transforms_active()
+    if not is_active or _torch._C._functorch.is_functorch_wrapped_tensor(value):
+        return function(value, rule)
+    with _torch._C._DisableFuncTorch():
+        return function(value, rule)
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

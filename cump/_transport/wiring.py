@@ -6,6 +6,8 @@ import queue
 import warnings
 
 from cump import _core, _errors
+from cump._compat import torch_compiler
+from cump._imports import after_import
 from cump._transport import (
     captures,
     children,
@@ -77,3 +79,4 @@ def install() -> None:
     captures.install()
     torch_moves.install()
     frameworks.watch_streams()
+    after_import(torch_compiler.RULES, torch_compiler.leave_untraced)

@@ -1,6 +1,8 @@
 """What cump assumes of torch."""
 
+import contextlib
 import ctypes
+import importlib
 import os
 import warnings
 from datetime import timedelta
@@ -8,12 +10,13 @@ from unittest import mock
 
 import pytest
 
+import cump
 from cump import _core
 from tests.support.processes import in_fresh_interpreter
 
 torch = pytest.importorskip("torch")
 
-from cump._compat import torch_memory, torch_runtime, torch_tensors  # noqa: E402
+from cump._compat import torch_compiler, torch_memory, torch_runtime, torch_tensors  # noqa: E402
 
 
 def test_a_storages_layout_is_known_and_its_address_is_its_own():
@@ -197,3 +200,26 @@ def test_a_modules_extra_state_has_a_known_name():
             return "a note"
 
     assert list(torch.nn.Sequential(Noted()).state_dict()) == [f"0.{torch_tensors.EXTRA_STATE}"]
+
+
+@in_fresh_interpreter
+def test_the_tracer_can_be_told_to_skip_cumps_functions():
+    rules = importlib.import_module(torch_compiler.RULES)
+    torch_compiler.leave_untraced(rules)
+    assert rules.check(cump.Queue.put) and not rules.check(lambda: None)
+
+
+def test_a_view_made_outside_transforms_has_a_storage():
+    def has_storage(tensor, step):
+        with contextlib.suppress(NotImplementedError):
+            return tensor[::step].untyped_storage().nbytes() > 0
+        return False
+
+    def loss(wrapped):
+        seen.append(has_storage(plain, 2))
+        seen.extend(torch_tensors.outside_transforms(has_storage, tensor, 2) for tensor in (plain, wrapped))
+        return wrapped.sum()
+
+    plain, seen = torch.ones(4), []
+    torch.func.grad(loss)(torch.ones(4))
+    assert seen == [False, True, False]

@@ -81,14 +81,18 @@ def test_a_frameworks_first_value_imports_no_package_that_a_signal_could_spoil(f
 @in_fresh_interpreter
 def test_the_first_tensor_may_be_put_inside_a_transform(transform):
     torch = pytest.importorskip("torch")
-    q, sent = cump.Queue(), torch.arange(3000.0)
+    q, plain = cump.Queue(), torch.arange(3000.0)
+    sent = [plain, plain[::2], (plain * 1j).conj()]
 
     def step(x):
-        q.put(sent)
+        for share in (False, True):
+            for tensor in sent:
+                q.put(tensor, share=share)
+        assert q.get(timeout=0).shape == plain.shape
         return x.sum()
 
     (torch.func.grad(step) if transform == "grad" else torch.compile(step, backend="eager"))(torch.ones(2))
-    assert torch.equal(q.get(), sent)
+    assert all(torch.equal(q.get_nowait(), tensor) for tensor in (sent * 2)[1:])
 
 
 class KeepsItsCallers:

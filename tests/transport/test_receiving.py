@@ -323,6 +323,8 @@ def test_a_target_that_is_a_shared_sources_conjugate_spoils_no_other_copy():
 
 @dataclasses.dataclass(init=False, repr=False, eq=False)
 class Scaled(torch.Tensor):
+    """Without a docstring, Python 3.10 looks for the signature of a class that has none."""
+
     scale: torch.Tensor
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -232,7 +233,7 @@ def _reduce_storage(storage: torch_memory.Storage, rules: Rules) -> Any:
 def _reduce(value: Any, rules: Rules) -> Any:
     if isinstance(value, torch.UntypedStorage):
         return _reduce_storage(value, rules)
-    return _reduce_tensor(value, rules)
+    return torch_tensors.outside_transforms(_reduce_tensor, value, rules)
 
 
 def _host_tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
@@ -301,7 +302,7 @@ def _install() -> None:
         tie=torch_storage.tie,
         reunite=torch_identity.reunite,
         tensor_checks=(base.is_conj, base.is_neg, *([base.has_names] if _HAS_NAMES else [])),
-        share_whole=torch_storage.share_whole,
+        share_whole=functools.partial(torch_tensors.outside_transforms, torch_storage.share_whole),
         exact_dtypes=frozenset(getattr(torch, name) for name in _DLPACK_DTYPES.split()),
         own_copy=torch_storage.own_copy,
         note_writes=torch_tensors.note_writes,
