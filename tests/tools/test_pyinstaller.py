@@ -5,8 +5,7 @@ import textwrap
 
 import pytest
 
-from cump._pyinstaller import hook_folders
-from tests.support.processes import PATIENCE, ROOT, fresh_environment, run_python
+from tests.support.processes import PATIENCE, fresh_environment, run_python
 
 pytest.importorskip("PyInstaller")
 
@@ -53,9 +52,8 @@ def test_its_workers_run_their_targets_and_never_the_main_block(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / "app.py").write_text(textwrap.dedent(PROGRAM))
     unused = [f"--exclude-module={name}" for name in ("matplotlib", "psutil", "setuptools", "tqdm", "yaml")]
-    hooks = [f"--additional-hooks-dir={folder}" for folder in hook_folders()]  # In case cump isn't installed.
-    env = {"PYINSTALLER_CONFIG_DIR": str(tmp_path)}
-    run_python("-m", "PyInstaller", f"--paths={ROOT}", *hooks, *unused, "app.py", env=env, timeout=300)
+    env = {"PYINSTALLER_CONFIG_DIR": str(tmp_path), "PYTHONPATH": ""}  # cump is found as it was installed.
+    run_python("-m", "PyInstaller", *unused, "app.py", env=env, timeout=300)
     assert not list(tmp_path.glob("dist/app/*/torch"))
 
     def run(**env):
