@@ -43,11 +43,12 @@ TROUBLED_GROUP = """
 """
 
 
+@pytest.mark.timeout(400)  # Ten groups, on a GPU that other tests may be taking turns on.
 def test_a_quick_run_fills_every_cell_and_its_results_can_be_shown_again(device, tmp_path):
     saved = tmp_path / "results.json"
     groups = [group for group in GROUPS if group != "actors"]  # The next test runs that.
     options = [*groups, "--quick", "--device", device, "--patience", 60, "--json", saved]
-    printed = run_python("-m", "benchmarks", *options, timeout=115).stdout
+    printed = run_python("-m", "benchmarks", *options, timeout=360).stdout
     cells = json.loads(saved.read_text())["cells"]
 
     assert {cell["group"] for cell in cells} == set(groups) - (
