@@ -477,7 +477,8 @@ struct cump_task {
     struct cump_list dependents; /* the tasks that are held for it */
     struct cump_link in_pool, in_awaited, in_line; /* the last, in the list that its state names */
     uint64_t serial;    /* its place in the order of coming, and at last in the order of finishing */
-    int64_t since;      /* ns; when it began to wait, or to run */
+    int64_t came_at;    /* ns; when it began to wait */
+    int64_t taken_at;   /* ns */
     int64_t started_at; /* ns; 0 while its time does not count */
     char name[CUMP_TASK_NAME_BYTES]; /* fixed */
     struct cump_condition condition;

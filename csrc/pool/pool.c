@@ -174,7 +174,7 @@ static void report_on(const struct cump_worker *worker, struct cump_worker_repor
     for (cump_ref task = worker->running.first; task; task = CUMP_TASK_AT(task)->in_line.next)
         report->running++;
     if (report->running) {
-        report->span = cump_now() - CUMP_TASK_AT(worker->running.first)->since;
+        report->span = cump_now() - CUMP_TASK_AT(worker->running.first)->taken_at;
         memcpy(report->task, CUMP_TASK_AT(worker->running.first)->name, sizeof report->task);
     }
 }

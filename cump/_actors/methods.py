@@ -22,8 +22,8 @@ def batched(max_size: int, max_wait: float) -> Callable[[_F], _F]:
     """Let one run of an actor's method serve up to `max_size` calls, from any callers.
 
     Callers pass one item. The method gets a list for each argument, and returns a list with a result for each
-    call; an exception in a call's place fails that call alone. A replica waits up to `max_wait` seconds for
-    a batch to fill.
+    call; an exception in a call's place fails that call alone. A replica waits for a batch to fill until its
+    first call is `max_wait` seconds old.
     """
     if callable(max_size):
         raise TypeError("batched takes two arguments: write @batched(max_size, max_wait)")

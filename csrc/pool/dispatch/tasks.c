@@ -53,7 +53,7 @@ void cump_task_enqueue(cump_ref task)
     struct cump_task *record = CUMP_TASK_AT(task);
     struct cump_pool *pool = CUMP_POOL_AT(record->pool);
     CUMP_SET(record->state, CUMP_TASK_WAITING);
-    CUMP_SET(record->since, cump_now());
+    CUMP_SET(record->came_at, cump_now());
     if (record->serial) {
         cump_list_prepend(line_of(record), task, CUMP_IN_LINE);
     } else {
@@ -136,7 +136,7 @@ void cump_task_finish(cump_ref task, enum cump_task_state state, cump_ref reply)
     cump_task_leave_line(task);
     cump_list_remove(&pool->tasks, task, IN_POOL);
     if (record->state == CUMP_TASK_RUNNING)
-        cump_times_add(&pool->running_times, cump_worker_hear(record->worker) - record->since);
+        cump_times_add(&pool->running_times, cump_worker_hear(record->worker) - record->taken_at);
     if (state != CUMP_TASK_RETURNED && state != CUMP_TASK_CANCELLED &&
         !(record->flags & CUMP_TASK_CALLED_OFF))
         CUMP_SET(pool->errors, pool->errors + 1);

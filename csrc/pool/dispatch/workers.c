@@ -143,8 +143,8 @@ void cump_worker_start_task(cump_ref worker, cump_ref task)
     CUMP_SET(started->state, CUMP_TASK_RUNNING);
     CUMP_SET(started->worker, worker);
     int64_t now = cump_worker_hear(worker);
-    cump_times_add(&pool->waiting_times, now - started->since);
-    CUMP_SET(started->since, now);
+    cump_times_add(&pool->waiting_times, now - started->came_at);
+    CUMP_SET(started->taken_at, now);
     if (pool->options.timeout)
         CUMP_SET(started->started_at, now);
     cump_list_append(&record->running, task, CUMP_IN_LINE);

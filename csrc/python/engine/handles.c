@@ -236,6 +236,13 @@ static PyObject *get_serial(PyObject *self, void *closure)
     return task ? PyLong_FromUnsignedLongLong(CUMP_LOAD(task->serial)) : NULL;
 }
 
+static PyObject *get_age(PyObject *self, void *closure)
+{
+    (void)closure;
+    const struct cump_task *task = (const struct cump_task *)record_of(self);
+    return task ? PyFloat_FromDouble((double)(cump_now() - CUMP_LOAD(task->came_at)) / CUMP_SECOND) : NULL;
+}
+
 static PyObject *get_ruin(PyObject *self, void *closure)
 {
     (void)closure;
@@ -334,5 +341,6 @@ static PyGetSetDef task_properties[] = {ID,
                                         WORD("method", cump_task, method),
                                         WORD("flags", cump_task, flags),
                                         {.name = "serial", .get = get_serial},
+                                        {.name = "age", .get = get_age},
                                         {0}};
 HANDLE_TYPE(task, "Task");
