@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import profiler
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
 from torch.utils.data._utils import collate as collation
 from torch.utils.data._utils import pin_memory as pinning
@@ -187,6 +188,14 @@ class Iterator(dataloader._BaseDataLoaderIter):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         self.begin_epoch(loader)
+
+    def __next__(self) -> Any:
+        """torch's marks the call for a profiler even when none is on, which is a quarter of a small batch."""
+        if profiler._is_profiler_enabled or self._IterableDataset_len_called is not None:
+            return super().__next__()
+        batch = self.next_batch()
+        self._num_yielded += 1
+        return batch
 
     def _next_data(self) -> Any:
         return self.next_batch()

@@ -20,8 +20,8 @@ class DataLoader(torch_loader.Loader, Generic[_T_co]):
     """torch's DataLoader, with all its arguments. For one seed it yields the same batches in the same order.
 
     Args:
-        device: Where batches arrive. They are uploaded ahead, on a stream of the loader's own, and are safe
-            to use on the stream that is current when each is yielded.
+        device: Where batches arrive. They are uploaded ahead, and are safe to use on the stream that is
+            current when each is yielded.
         retries: How many more times to load a batch whose worker has died or passed `timeout`.
     """
 

@@ -1,4 +1,4 @@
-"""Takes batches to where the loop wants them: into its own memory, or to a GPU on a stream of their own."""
+"""Takes batches to where the loop wants them: into its own memory, or to a GPU."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ Mover = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 _MOST_STEPS_AHEAD = 2
 _ALIGNMENT = 16
+_WORTH_A_STREAM = 256 << 10  # Bytes. Less goes up in less time than it takes to order two streams.
 
 _streams: dict[int, Any] = {}  # One for each GPU, since torch keeps a pool of memory for each stream.
 
@@ -45,19 +46,24 @@ class Upload:
     def __init__(self, index: int, side: Any, stream: Any) -> None:
         self._index, self._side, self._stream = index, side, stream
         self._targets: list[torch.Tensor] = []
+        self._is_aside = False
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        """It leaves the side stream current, for whatever else is made of them as the batch is unpickled."""
-        _cuda.set_stream(self._stream)
-        device, first = self._side.device, len(self._targets)
-        self._targets += [
+        """It leaves their stream current, for whatever else is made of them as the batch is unpickled."""
+        if self._is_aside:
+            _cuda.set_stream(self._stream)
+        device = self._side.device
+        targets = [
             torch.empty_like(tensor, device=device) if tensor.is_contiguous() else self._empty_as(tensor)
             for tensor in tensors
         ]
-        _cuda.set_stream(self._side)
-        self._side.wait_stream(self._stream)  # Its work may still be using that memory.
-        self._copy(list(map(_in_order, tensors)), list(map(_in_order, self._targets[first:])))
-        return self._targets[first:]
+        self._targets += targets
+        self._is_aside |= sum(tensor.nbytes for tensor in tensors) >= _WORTH_A_STREAM
+        if self._is_aside:
+            _cuda.set_stream(self._side)
+            self._side.wait_stream(self._stream)  # Its work may still be using that memory.
+        self._copy(list(map(_in_order, tensors)), list(map(_in_order, targets)))
+        return targets
 
     def _empty_as(self, tensor: torch.Tensor) -> torch.Tensor:
         """It is dense, but may be permuted or expanded."""
@@ -106,20 +112,23 @@ class Upload:
 
     def close(self) -> None:
         """Nothing more is queued for it."""
-        _cuda.set_stream(self._stream)
-        self._event = self._side.record_event()
+        if self._is_aside:
+            _cuda.set_stream(self._stream)
+            self._event = self._side.record_event()
 
     def hand_to(self, stream: Any) -> None:
-        stream.wait_event(self._event)
+        if self._is_aside:
+            stream.wait_event(self._event)
         if stream != self._stream:
+            if not self._is_aside:
+                stream.wait_stream(self._stream)
             for target in self._targets:
                 target.record_stream(stream)
         self._targets = []
 
     def __del__(self) -> None:
-        if (
-            self._targets and not _cuda_is_gone()
-        ):  # It was never yielded, and its memory is about to be freed.
+        """If it was never yielded, its memory is about to be freed."""
+        if self._is_aside and self._targets and not _cuda_is_gone():
             self._stream.wait_stream(self._side)
 
 

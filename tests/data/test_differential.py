@@ -6,6 +6,7 @@ import random
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from torch.utils import data
 
@@ -127,6 +128,15 @@ def test_the_start_method_is_the_one_that_is_named_or_else_torchs(monkeypatch):
         monkeypatch.setattr(multiprocessing, "get_start_method", lambda default=default: default)
         assert method_of(None) == expected
     assert DataLoader(Numbers()).multiprocessing_context is None
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_profiler_sees_each_call_for_a_batch(workers):
+    batches = iter(DataLoader(Numbers(), num_workers=workers))
+    next(batches)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        next(batches), next(batches)
+    assert sum(event.name.startswith("enumerate(DataLoader)") for event in profile.events()) == 2
 
 
 class FirstIsLast(Numbers):

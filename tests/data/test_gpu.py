@@ -29,6 +29,7 @@ SHAPE = (3, 128, 128)
 
 Pair = collections.namedtuple("Pair", "left right")
 either_way = pytest.mark.parametrize("workers", [0, 2])
+either_size = pytest.mark.parametrize("shape", [(128,), SHAPE], ids=["small", "large"])
 
 
 class Images(torch.utils.data.Dataset):
@@ -155,14 +156,30 @@ def test_kept_batches_stay_right_and_hold_none_of_cumps_memory(workers):
 
 
 @either_way
+@either_size
 @pytest.mark.parametrize("is_default_stream", [True, False])
-def test_a_busy_stream_reads_each_batch_after_the_loop_has_dropped_it(workers, is_default_stream):
+def test_a_busy_stream_reads_each_batch_after_the_loop_has_dropped_it(workers, shape, is_default_stream):
     copies = []
     with torch.cuda.stream(None if is_default_stream else torch.cuda.Stream()):
-        for images, labels in DataLoader(Images(), BATCH, num_workers=workers, device=GPU):
+        for images, labels in DataLoader(Images(shape), BATCH, num_workers=workers, device=GPU):
             stall_stream(0.02)
             copies.append((images.clone(), labels.clone()))
         check(copies)
+
+
+@either_size
+def test_a_batch_that_was_uploaded_behind_one_stream_is_safe_on_another(shape):
+    batches = iter(DataLoader(Images(shape), BATCH, num_workers=2, device=GPU))
+    slow, quick, copies = torch.cuda.Stream(), torch.cuda.Stream(), []
+    for number in range(BATCHES):
+        if len(batches._orders) > 1:
+            batches._orders[1].wait(None)  # So that this call uploads it too.
+        with torch.cuda.stream(quick if number % 2 else slow):
+            if not number % 2:
+                stall_stream(0.02)
+            copies.append([part.clone() for part in next(batches)])
+    torch.cuda.synchronize()
+    check(copies)
 
 
 @either_way
