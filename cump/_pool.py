@@ -186,6 +186,7 @@ class Pool:
         callbacks: tuple[Callback, Callback] = (None, None),
     ) -> MapResult[_T]:
         feed = maps.Feed(self._caller(), func, is_starred=is_starred)
+        futures: list[Future[Any]] = []
         try:
             feed.begin()
             items = list(iterable)
@@ -193,15 +194,16 @@ class Pool:
                 # A chunk is one task, and the caller has chosen the timeout with one item in mind.
                 chunksize = 1 if self._task_timeout else max(1, math.ceil(len(items) / (4 * self._processes)))
             size, bar = settings.positive("chunksize", chunksize), maps.progress_bar(progress, len(items))
-            futures = [feed.send(items[first : first + size]) for first in range(0, len(items), size)]
+            futures += (feed.send(items[first : first + size]) for first in range(0, len(items), size))
             feed.stop()
+            if bar is not None:
+                with bar:
+                    for future in concurrent.futures.as_completed(futures):
+                        bar.update(len(items) % size or size if future is futures[-1] else size)
         except BaseException:  # Not `finally`, which Ctrl-C could cut short.
             feed.stop()
+            maps.cancel(() if self._is_drop_in else futures)
             raise
-        if bar is not None:
-            with bar:
-                for future in concurrent.futures.as_completed(futures):
-                    bar.update(len(items) % size or size if future is futures[-1] else size)
         return MapResult(futures, *callbacks)
 
     def map(

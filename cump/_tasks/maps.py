@@ -12,7 +12,7 @@ import multiprocessing
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from cump import _core
@@ -58,6 +58,12 @@ def _run_chunk(function: Callable[..., Any], chunk: list[Any], is_starred: bool)
 
 def _deadline(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
+
+
+def cancel(chunks: Sequence[Future[Any]]) -> None:
+    """After Ctrl-C, nobody else could read or cancel the chunks that have yet to start."""
+    for chunk in reversed(chunks):
+        chunk.cancel()
 
 
 class AsyncResult(Generic[_T]):
@@ -141,12 +147,10 @@ class MapResult(AsyncResult[list[_T]]):
     """Ready once every chunk has ended, with the error of the first that failed, if any."""
 
     def _await(self, runs_all: bool) -> list[_T]:
-        """After Ctrl-C, nobody could read or cancel the chunks that have yet to start."""
         try:
             return self.get()
         except BaseException:
-            for position in () if runs_all else reversed(range(len(self._futures))):
-                self._futures[position].cancel()
+            cancel(() if runs_all else self._futures)
             raise
         finally:
             del self  # An error's traceback has this frame.

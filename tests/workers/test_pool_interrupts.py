@@ -126,12 +126,21 @@ def test_join_waits_again_after_ctrl_c():
     assert future.done() and is_gone(pid)
 
 
-def test_an_interrupted_map_never_starts_the_rest_of_its_tasks():
+class Interrupting:
+    def __reduce__(self):
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("moment", ["waiting", "showing progress", "sending"])
+def test_an_interrupted_map_never_starts_the_rest_of_its_tasks(moment):
+    if progress := moment == "showing progress":
+        pytest.importorskip("tqdm.auto")
+    items = [("mark", "ran")] * 8 + [("mark", Interrupting())] * (moment == "sending")
     started, release = cump.Queue(), cump.Event()
     with cump.Pool(1, tasks.remember, ("mark", "none")) as pool:
         pool.submit(tasks.hold, started, release)
-        with ctrl_c_soon():
-            pool.starmap(tasks.remember, [("mark", "ran")] * 8)
+        with pytest.raises(KeyboardInterrupt) if moment == "sending" else ctrl_c_soon():
+            pool.starmap(tasks.remember, items, progress=progress)
         release.set()
         assert pool.apply(tasks.recall, ("mark",)) == "none"
 
