@@ -13,7 +13,7 @@ import torch.multiprocessing
 
 import cump
 from benchmarks import architectures, patterns, traffic
-from benchmarks.crew import Crew
+from benchmarks.crew import CONTEXT, Crew
 from benchmarks.measure import MIB, Figure, Row, check, elapsed, steady_state
 from benchmarks.residents import Residents, used_bytes, warm_up
 
@@ -105,7 +105,8 @@ class Trainer:
     def join(self, contender):
         self.crew.begin(join, contender)
         if contender == "by hand":
-            buckets = [cump.empty(self.bucket_bytes // 2, torch.bfloat16, self.device) for _ in range(2)]
+            kind = {"dtype": torch.bfloat16, "device": self.device}
+            buckets = [torch.empty(self.bucket_bytes // 2, **kind) for _ in range(2)]
             self.links["full"].put(buckets)
             self.turns = lay_out(self.state.values(), buckets)
         elif contender == KEPT_OPEN:
@@ -232,8 +233,8 @@ def rows(options):
     links = {
         "stream": cump.WeightStream(bucket_bytes),
         "torch": torch.multiprocessing.get_context("spawn").Queue(),
-        "full": cump.Queue(),
-        "empty": cump.Queue(),
+        "full": CONTEXT.SimpleQueue(),
+        "empty": CONTEXT.SimpleQueue(),
     }
     names = ("cump", "by hand", "torch", KEPT_OPEN)
     with Crew(replicas + 1, links) as crew:
