@@ -22,7 +22,7 @@ static int join(struct cump_client *client, struct cump_packet *packet)
         return CUMP_FAIL(CUMP_DOMAIN, "the domain belongs to another user (uid %u)", geteuid());
     if (packet->version != CUMP_LAYOUT_VERSION || packet->values[2] != cump_ledger_abi())
         return CUMP_FAIL(CUMP_DOMAIN,
-                         "the domain has another layout version (%u, not %u) or C library; "
+                         "the domain has another layout version or C library (versions %u and %u); "
                          "use one build of cump in all its processes",
                          CUMP_LAYOUT_VERSION, packet->version);
     if (peer.pid == getpid()) /* older gVisor names whoever asks, so the member's word must do */

@@ -65,7 +65,15 @@ def _join_all(processes: Iterable[BaseProcess], timeout: float) -> None:
 
 def exit_soon(exitcode: int) -> None:
     """The parent learns of a failure from the exit, which a non-daemon thread could put off for ever."""
-    timer = threading.Timer(2 * GRACE, os._exit, (exitcode,))
+
+    def cut_short() -> None:
+        text = f"cump: pid {os.getpid()} cut a thread or an exit handler short after {2 * GRACE:g} s\n"
+        try:
+            os.write(2, text.encode())  # Such a thread may hold the lock of sys.stderr.
+        finally:
+            os._exit(exitcode)
+
+    timer = threading.Timer(2 * GRACE, cut_short)
     timer.daemon = True
     with contextlib.suppress(RuntimeError):
         timer.start()

@@ -90,7 +90,7 @@ def is_shared(tensor: Any) -> bool:
 def record_stream(tensor: Any, stream: Any) -> None:
     """Keep a received tensor's memory until the work queued on `stream` at its release has run.
 
-    Only the stream fence needs this: with CUMP_RELEASE_FENCE=stream, or before driver 555.
+    It is needed with CUMP_RELEASE_FENCE=stream, before driver 555, or in a context from cuCtxCreate.
     """
     span = _adapter_of(tensor).locate(tensor)
     pointer = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))

@@ -115,8 +115,6 @@ class Starter:
     @property
     def advice(self) -> str:
         if self._retries and not self._can_retry:
-            return (
-                "\nAn iterable dataset with no state_dict can't be resumed, so retries= does not apply to it."
-            )
+            return "\nThis iterable dataset has no exact state to resume from, so retries= does not apply."
         is_helped = not self._retries and not self._recipe.is_iterable
         return "\nWith retries=1, cump.data.DataLoader would replace it, and go on." if is_helped else ""

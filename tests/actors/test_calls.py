@@ -2,15 +2,19 @@
 
 import asyncio
 import concurrent.futures
+import gc
 import os
 import queue
 import signal
 import threading
+import time
+import types
 
 import numpy as np
 import pytest
 
 import cump
+from cump._tasks.worker import Worker
 from tests.actors import clients
 from tests.actors.models import Async, Plain, figures_of
 from tests.support.processes import PATIENCE, is_gone, wait_until
@@ -176,6 +180,41 @@ def test_a_batch_does_not_wait_while_a_call_to_another_method_does(cls):
     with cump.Actor(cls) as actor:
         first, other = actor.remote.in_fours(1), actor.remote.echo(2)
         assert [first.result(PATIENCE / 2), other.result(PATIENCE / 2)] == [(1, 1), 2]
+
+
+def test_a_replica_whose_exit_is_cut_short_says_so(capfd):
+    with cump.Actor(Plain) as actor:
+        actor.remote.apply(exec, "import cump._process.tree as tree; tree.GRACE = 0.05")
+        actor.remote.apply(exec, "import atexit, time; atexit.register(time.sleep, 1000)").result(PATIENCE)
+    assert "cut a thread or an exit handler short" in capfd.readouterr().err
+
+
+class Impatient(Plain):
+    def note_waits(self):
+        """Of its replica, for more calls."""
+        (worker,), self.waits = [each for each in gc.get_objects() if type(each) is Worker], []
+        handle = worker.handle
+
+        def take(timeout, method):
+            self.waits += [timeout] * bool(method)
+            return handle.take(timeout, method)
+
+        worker.handle = types.SimpleNamespace(take=take)
+
+    @cump.batched(2, 0.05)
+    def waits_so_far(self, values):
+        return [self.waits] * len(values)
+
+
+def test_a_calls_time_in_line_counts_as_its_wait_for_a_batch(gate):
+    with cump.Actor(Impatient, (gate,)) as actor:
+        actor.remote.note_waits()
+        actor.remote.stop()
+        future, called_at = actor.remote.waits_so_far(1), time.monotonic()
+        wait_until(lambda: time.monotonic() > called_at + 0.05, "the call to be max_wait old")
+        gate.open()
+        (wait,) = future.result(PATIENCE)
+        assert wait <= 0
 
 
 def test_calling_a_module_is_batched_as_its_forward_is(torch):

@@ -208,7 +208,7 @@ def test_a_replacement_does_not_repeat_the_draws_of_the_worker_before_it(tmp_pat
 
 
 def test_an_iterable_dataset_says_that_it_cannot_be_resumed():
-    with pytest.raises(cump.WorkerDied, match=r"(?s)SIGKILL.*can't be resumed"):
+    with pytest.raises(cump.WorkerDied, match=r"(?s)SIGKILL.*no exact state to resume"):
         list(loader_of(TroubledStream(die), retries=1))
 
 
