@@ -46,19 +46,21 @@ class Upload:
     def __init__(self, index: int, side: Any, stream: Any) -> None:
         self._index, self._side, self._stream = index, side, stream
         self._targets: list[torch.Tensor] = []
-        self._is_aside = False
+        self._is_aside: bool | None = None  # The first tensors decide: a batch is made on one stream.
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         """It leaves their stream current, for whatever else is made of them as the batch is unpickled."""
-        if self._is_aside:
+        if self._is_aside is None:
+            self._is_aside = sum(tensor.nbytes for tensor in tensors) >= _WORTH_A_STREAM
+        elif self._is_aside:
             _cuda.set_stream(self._stream)
         device = self._side.device
         targets = [
             torch.empty_like(tensor, device=device) if tensor.is_contiguous() else self._empty_as(tensor)
             for tensor in tensors
         ]
-        self._targets += targets
-        self._is_aside |= sum(tensor.nbytes for tensor in tensors) >= _WORTH_A_STREAM
+        # A target that is then tied to another gives up its memory, which the side stream has yet to write.
+        self._targets += map(torch.Tensor.detach, targets) if self._is_aside else targets
         if self._is_aside:
             _cuda.set_stream(self._side)
             self._side.wait_stream(self._stream)  # Its work may still be using that memory.

@@ -194,6 +194,29 @@ def test_a_slow_upload_is_waited_for_and_its_source_is_not_reused(workers):
     check(copies)
 
 
+def tied(samples):
+    images = torch.stack([image for image, _ in samples])
+    return images, images.detach()
+
+
+@in_fresh_interpreter
+def test_no_step_is_given_memory_that_the_upload_of_a_tied_tensor_has_yet_to_write():
+    from cump.data import _upload
+
+    batches = iter(DataLoader(Images(), BATCH, num_workers=2, collate_fn=tied, device=GPU))
+    for _ in range(BATCHES // 4):
+        images, _ = next(batches)
+        for order in batches._orders:
+            order.wait(None)  # So that the next call starts an upload.
+        with torch.cuda.stream(_upload._streams[torch.cuda.current_device()]):
+            stall_stream(0.05)
+        kept = next(batches)
+        activations = [torch.full_like(images, -1) for _ in range(8)]
+        torch.cuda.synchronize()
+        assert all(bool((each == -1).all()) for each in activations)
+        assert kept[0].data_ptr() == kept[1].data_ptr()
+
+
 @either_way
 def test_a_loop_that_never_waits_for_the_gpu_piles_up_no_batches(workers):
     steps = []
