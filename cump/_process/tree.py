@@ -65,18 +65,13 @@ def _join_all(processes: Iterable[BaseProcess], timeout: float) -> None:
 
 def exit_soon(exitcode: int) -> None:
     """The parent learns of a failure from the exit, which a non-daemon thread could put off for ever."""
-
-    def cut_short() -> None:
-        text = f"cump: pid {os.getpid()} cut a thread or an exit handler short after {2 * GRACE:g} s\n"
-        try:
-            os.write(2, text.encode())  # Such a thread may hold the lock of sys.stderr.
-        finally:
-            os._exit(exitcode)
-
-    timer = threading.Timer(2 * GRACE, cut_short)
-    timer.daemon = True
-    with contextlib.suppress(RuntimeError):
-        timer.start()
+    text = f"cump: pid {os.getpid()} cuts a thread or an exit handler short after {2 * GRACE:g} s\n"
+    # Apart, since that thread may have blocked standard error.
+    warning = threading.Timer(1.9 * GRACE, os.write, (2, text.encode()))
+    for timer in (threading.Timer(2 * GRACE, os._exit, (exitcode,)), warning):
+        timer.daemon = True
+        with contextlib.suppress(RuntimeError):
+            timer.start()
 
 
 def kill_descendants() -> None:

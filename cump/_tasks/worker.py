@@ -124,7 +124,8 @@ class Worker:
         """A batch's tasks, whose clocks are stopped: the wait for them is no part of a time limit."""
         batching = self.method_of(first).batching
         assert batching
-        tasks, deadline = [first], time.monotonic() + batching.max_wait - first.age
+        age = max(first.age, 0)  # A caller in another time namespace may be ahead.
+        tasks, deadline = [first], time.monotonic() + batching.max_wait - age
         with contextlib.suppress(ShutDown):
             while True:
                 self.set_clocks(tasks[-1:], _core.STOP_CLOCK)

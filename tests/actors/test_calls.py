@@ -6,6 +6,7 @@ import gc
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 import types
@@ -184,9 +185,19 @@ def test_a_batch_does_not_wait_while_a_call_to_another_method_does(cls):
 
 def test_a_replica_whose_exit_is_cut_short_says_so(capfd):
     with cump.Actor(Plain) as actor:
-        actor.remote.apply(exec, "import cump._process.tree as tree; tree.GRACE = 0.05")
         actor.remote.apply(exec, "import atexit, time; atexit.register(time.sleep, 1000)").result(PATIENCE)
-    assert "cut a thread or an exit handler short" in capfd.readouterr().err
+    assert "cuts a thread or an exit handler short" in capfd.readouterr().err
+
+
+def exit_behind_a_full_pipe():
+    os.dup2(os.pipe()[1], 2)
+    threading.Thread(target=os.write, args=(2, bytes(1 << 20))).start()
+    sys.exit(3)
+
+
+def test_a_replica_exits_though_its_standard_error_is_blocked():
+    with cump.Actor(Plain) as actor:
+        assert isinstance(actor.remote.apply(exit_behind_a_full_pipe).exception(PATIENCE), cump.WorkerDied)
 
 
 class Impatient(Plain):
