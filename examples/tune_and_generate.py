@@ -8,6 +8,7 @@ the end one replica is killed. Its replacement takes the version that the stream
 
 import argparse
 import asyncio
+import contextlib
 import os
 import signal
 
@@ -32,10 +33,14 @@ class Writer:
         self.following = asyncio.create_task(self._follow())
 
     async def _follow(self):
-        while True:
-            await self.receiver.aload(self.model)  # It copies between calls, so none sees half a version.
+        with self.receiver:  # If this fails, no trainer waits for it.
+            while True:
+                with contextlib.suppress(cump.ProducerDied):  # Another trainer may take over.
+                    await self.receiver.aload(self.model)  # Between calls, so none sees half a version.
 
     async def write(self, prompt):
+        if self.following.done():
+            raise self.following.exception()  # Rather than answer from old weights.
         prompt = self.tokenizer(prompt, return_tensors="pt").to(self.model.device)
         length, end = len(self.tokenizer(LESSON).input_ids), self.tokenizer.eos_token_id
         (tokens,) = self.model.generate(**prompt, max_length=length, pad_token_id=end)

@@ -17,6 +17,9 @@ from cump._latch import start_thread
 from cump._transport import children, domain, memory
 from cump._transport.pickling import SharedStart
 
+KEPT = "kept by cump, "
+"""Starts the name of a queue whose message stays there to be looked at, so is never delivered."""
+
 _MOST_LISTED = 10
 
 # A stand-in is a child's member from the pickling of its arguments until it ends, and owns their tickets.
@@ -86,6 +89,7 @@ def finish() -> None:
 
 def _tell_of_undelivered() -> None:
     queues = [q for q in memory.stats()["queues"] if q["kind"] == "queue" and q["name"] and q["size"]]
+    queues = [q for q in queues if not q["name"].startswith(KEPT)]
     if queues:
         counts = ", ".join(f"{q['size']} in {q['name']!r}" for q in queues[:_MOST_LISTED])
         more = f" and more in {len(queues) - _MOST_LISTED} other queue(s)" if queues[_MOST_LISTED:] else ""

@@ -61,7 +61,7 @@ class _Version:
             held["news"] = announcements.get(True, deadline.left)
         except queue.Empty as error:
             if isinstance(error, ProducerDied):
-                raise
+                raise ProducerDied("the sender of the weights has died. The target is unchanged") from error
             raise TimeoutError(f"no version of the weights was sent within {deadline.timeout} s") from None
         held["token"], held["replies"], held["way"], held["loads"] = held["news"][:4]
         self._serial, self.number, self.whole = held.pop("news")[4:]

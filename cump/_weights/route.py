@@ -9,6 +9,7 @@ from typing import Any
 from cump import _core
 from cump._errors import ShutDown
 from cump._transport.broadcast import Broadcast, Subscription
+from cump._transport.lifecycle import KEPT
 from cump._transport.queues import Queue
 
 
@@ -16,7 +17,7 @@ class Route:
     def __init__(self, name: str | None) -> None:
         self.name = f"weights: {secrets.token_hex(16) if name is None else name}"
         self.announcements = Broadcast(0, share=None, name=None if name is None else self.name)
-        self.kept = Queue(1, overflow="drop_oldest", name=None if name is None else f"kept {self.name}")
+        self.kept = Queue(1, overflow="drop_oldest", name=None if name is None else KEPT + self.name)
 
     @property
     def identity(self) -> object:

@@ -58,6 +58,14 @@ def test_nothing_is_said_unless_a_named_queue_has_messages(connect, program):
     assert run_python("-c", connect + program).stderr == ""
 
 
+@pytest.mark.usefixtures("torch")
+def test_the_version_that_a_stream_keeps_is_no_lost_message(connect):
+    program = (
+        "import torch; stream = cump.WeightStream(name='w', keep=True); stream.send({'w': torch.ones(1)})"
+    )
+    assert run_python("-c", connect + program).stderr == ""
+
+
 def test_a_process_trees_own_domain_says_nothing():
     assert run_python("-c", f"import cump; {PUT}").stderr == ""
 
