@@ -19,11 +19,15 @@ from tests.support.processes import PATIENCE, fresh_environment, run_python, sle
 
 SITE = os.path.dirname(_site.__file__)
 
-PROBE = """
+# Since Python 3.14 the default start method needs a main guard, which these programs lack.
+FORKING = "import multiprocessing; multiprocessing.set_start_method('fork', force=True)"
+
+PROBE = f"""
+{FORKING}
 import torch
 
 def whose(kind=torch.utils.data.DataLoader, **options):
-    iterator = iter(kind(range(6), 2, **{"num_workers": 1} | options))
+    iterator = iter(kind(range(6), 2, **dict(num_workers=1) | options))
     assert [batch.tolist() for batch in iterator] == [[0, 1], [2, 3], [4, 5]]
     return type(iterator).__module__.partition(".")[0]
 """
@@ -206,7 +210,7 @@ TWO_EPOCHS = """
 @pytest.mark.parametrize("reason", OBSTACLES)
 def test_a_loader_that_cump_cannot_serve_runs_on_torchs_own_with_one_line(reason, tmp_path):
     start = "import multiprocessing, sys, torch; options = {}"
-    result = cump_run("--report", write(tmp_path, start, OBSTACLES[reason], TWO_EPOCHS))
+    result = cump_run("--report", write(tmp_path, FORKING, start, OBSTACLES[reason], TWO_EPOCHS))
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         loader = torch.utils.data.DataLoader(range(8), 4, shuffle=True)
@@ -247,7 +251,7 @@ def test_the_report_and_stats_name_the_waiting_and_the_slowest_index(tmp_path):
         print(json.dumps(loader.stats()))
         raise SystemExit(3)
     """
-    result = cump_run("--report", write(tmp_path, program), check=False)
+    result = cump_run("--report", write(tmp_path, FORKING, program), check=False)
     assert result.returncode == 3, result.stderr
     stats = json.loads(result.stdout)
     assert (stats["batches"], stats["workers"], stats["slowest"][0]["index"]) == (12, 1, 9)
@@ -299,7 +303,7 @@ def test_a_timeout_names_its_indices_and_where_the_worker_is(tmp_path):
 
         list(torch.utils.data.DataLoader(Troubled(sleep_forever, 1), 4, num_workers=1, timeout=2))
     """
-    result = cump_run(write(tmp_path, program), check=False)
+    result = cump_run(write(tmp_path, FORKING, program), check=False)
     assert result.returncode == 1
     assert "RuntimeError: DataLoader timed out after 2 seconds" in result.stderr
     assert "the indices [0, 1, 2, 3]" in result.stderr

@@ -54,6 +54,15 @@ class PeerFailed(AssertionError):
     """A peer raised, died or hung."""
 
 
+def _pickled(function, args):
+    """cloudpickle takes any `.data` for a use of cump.data, if that is loaded, and so would import torch."""
+    hidden = {name: sys.modules.pop(name) for name in ["cump.data"] if name in sys.modules}
+    try:
+        return cloudpickle.dumps((function, args))
+    finally:
+        sys.modules.update(hidden)
+
+
 class Peer:
     """Runs a function in another process of the machine.
 
@@ -68,7 +77,7 @@ class Peer:
             self._connection = Connection(client.detach())
         self._connection.send(env)
         self.pid = self._connection.recv()
-        self._connection.send_bytes(cloudpickle.dumps((function, args)))
+        self._connection.send_bytes(_pickled(function, args))
 
     def begin_step(self, value=None):
         """Resume the function, whose `yield` evaluates to `value`."""
@@ -127,6 +136,9 @@ class Server:
                 ),
                 "SIM_SERVER": str(self._folder),
                 "OPENBLAS_NUM_THREADS": "1",
+                # A torch that is built for CUDA can't use this driver, and says so in two ways.
+                "TORCH_CPP_LOG_LEVEL": "ERROR",
+                "PYTHONWARNINGS": "ignore:CUDA initialization",
             }
         )
         self._env["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("site"))
@@ -203,7 +215,10 @@ def serve(listener_fd):
     signal.signal(signal.SIGCHLD, _record_exits)
     with socket.socket(fileno=listener_fd) as listener:
         while True:
-            if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
+            # A signal that comes just before the call is handled only after it.
+            if not (ready := select.select([listener, sys.stdin], [], [], 0.1)[0]):
+                continue
+            if sys.stdin in ready:
                 return
             connection = Connection(listener.accept()[0].detach())
             if os.fork() == 0:

@@ -99,10 +99,11 @@ def test_a_worker_ends_at_its_own_limit_on_processor_time():
 
 def test_a_fork_that_exits_normally_leaves_the_owners_workers_alone():
     result = run_script("""
-        import os, sys, cump
+        import os, sys, warnings, cump
         from tests.workers.test_owners import Service
 
         if __name__ == "__main__":
+            warnings.filterwarnings("ignore", "This process .* is multi-threaded")
             process = cump.Process(target=(stop := cump.Event()).wait, daemon=True)
             process.start()
             with cump.Pool(1) as pool, cump.Actor(Service) as actor:
