@@ -89,6 +89,8 @@ def checkpointing_job(folder, device, steps):
 
 @pytest.mark.timeout(300)
 def test_a_sharded_job_that_is_signalled_saves_its_last_step_and_resumes_exactly(torch, device, tmp_path):
+    if not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
+        pytest.skip("needs FSDP2")
     with checkpointing_job(tmp_path / "stopped", device, 10**6) as ranks:
         next(line for line in ranks[0].stdout if "is durable" in line)
         for rank in ranks:
