@@ -60,6 +60,16 @@ def _close_after(write_end: Descriptor, pid: int, started: bytes | None) -> None
     _held.discard(write_end)
 
 
+def replace_with_pidfd(sentinel: int, pid: int) -> None:
+    """Where none can be had, the pipe stays."""
+    with contextlib.suppress(OSError):
+        if (fd := _core.open_pidfd(pid)) >= 0:
+            try:
+                os.dup2(fd, sentinel, inheritable=False)
+            finally:
+                os.close(fd)
+
+
 @functools.cache
 def has_pidfd() -> bool:
     if (fd := _core.open_pidfd(os.getpid())) >= 0:

@@ -11,6 +11,7 @@ from typing import Any
 from cump import _pool
 from cump._code import namespaces, pickler
 from cump._compat.processes import set_start_method_of, start_method_of
+from cump._process import lifeline
 from cump._process.death import Death
 from cump._process.process import SupervisedProcess
 from cump._process.settings import Settings
@@ -64,7 +65,10 @@ class _Worker(_process.InheritsMethod, SupervisedProcess):
 class _ForkedWorker(_Worker):
     def _cump_launch(self) -> Any:
         namespaces.main()  # Made before the fork, so that both sides know it by one token.
-        return _process.start_forked(self, start_method_of(self) or "fork")
+        popen = _process.start_forked(self, method := start_method_of(self) or "fork")
+        if method == "fork":  # Another thread's fork, or the worker's own, would keep its pipe open.
+            lifeline.replace_with_pidfd(popen.sentinel, popen.pid)
+        return popen
 
     def run(self) -> None:
         _process.die_with_parent()

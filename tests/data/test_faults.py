@@ -1,5 +1,6 @@
 """Samples that raise, workers that die or hang, and programs that stop part-way."""
 
+import concurrent.futures
 import ctypes
 import itertools
 import multiprocessing
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+from multiprocessing import connection
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ import pytest
 import torch
 
 import cump
+from cump._process import lifeline
 from cump.data import DataLoader, _epochs
 from tests.data.datasets import Drawn, Numbers, Troubled, TroubledStream, hang_deafly, indices_of
 from tests.support.leaks import child_processes
@@ -332,16 +335,36 @@ def test_batches_outlive_their_loader_and_memory_stays_within_the_prefetch():
 
 def test_loaders_run_side_by_side_and_outlive_the_threads_that_began_them():
     loaders = [loader_of(Numbers(), persistent_workers=True, num_workers=1) for _ in range(3)]
-    seen = []
-    threads = [threading.Thread(target=lambda each=each: seen.append(indices_of(each))) for each in loaders]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert seen == [EVERY_SAMPLE] * 3
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(indices_of, loaders)) == [EVERY_SAMPLE] * 3
     assert indices_of(itertools.chain(*zip(*loaders, strict=True))) == [
         index for first in range(0, 24, 4) for index in [*range(first, first + 4)] * 3
     ]
+
+
+@pytest.mark.skipif(not lifeline.has_pidfd(), reason="needs pidfds")
+def test_a_forked_workers_end_is_seen_though_another_process_has_its_pipe():
+    """As when another thread forks while the worker is being started."""
+    held, release = os.pipe()
+
+    def fork_a_bystander(_):
+        if os.fork() == 0:
+            os.close(release)
+            os.read(held, 1)
+            os._exit(0)
+
+    batches = iter(
+        loader_of(Numbers(), num_workers=1, persistent_workers=True, worker_init_fn=fork_a_bystander)
+    )
+    try:
+        next(batches)
+        (worker,) = batches._workers
+        with open(os.dup(worker.sentinel)) as sentinel:
+            os.kill(worker.pid, signal.SIGKILL)
+            assert connection.wait([sentinel], PATIENCE)
+    finally:
+        os.close(release)
+        os.close(held)
 
 
 INTERRUPTED = """
