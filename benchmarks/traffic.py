@@ -4,7 +4,7 @@ A link is a pair of queues, (to the driver, to the crew), stored by name in the 
 """
 
 import sys
-from functools import cache, partial
+from functools import partial
 
 import torch
 
@@ -76,7 +76,6 @@ def stream(crew, name, payload, options, senders=1):
     return figure
 
 
-@cache
 def stream_floor(payload, options):
     """The sender's and the reader's work in one process, with no queue between them."""
     make, probe = payload.make, payload.probe
@@ -117,7 +116,6 @@ def exchanges(call, payload, options):
     return latency(step, options)
 
 
-@cache
 def exchange_floor(payload, options):
     return exchanges(lambda request: request + 1, payload, options)
 

@@ -8,6 +8,7 @@ has ended.
 import asyncio
 import contextlib
 import ctypes
+import importlib.util
 import itertools
 import os
 import shutil
@@ -121,6 +122,13 @@ def add(servers, is_bare, options):
 
 
 def add_on_ray(options):
+    if not importlib.util.find_spec("ray"):
+        raise ModuleNotFoundError(name="ray")
+    with Crew(1, {}) as fresh:  # A process can't start Ray for a second time in another home.
+        return fresh.call(add_on_new_ray, options)[0]
+
+
+def add_on_new_ray(_links, options):
     with local_ray(num_cpus=1):
         import ray
 

@@ -188,6 +188,9 @@ class Trainer:
 
     @cached_property
     def bare_copy(self):
+        return self.time_bare_copy()
+
+    def time_bare_copy(self):
         """As many bytes, a bucket at a time, in one process."""
         source = torch.ones(self.bucket_bytes, dtype=torch.uint8, device=self.device)
         copy, nbytes = torch.empty_like(source), patterns.nbytes_of(self.shapes)
@@ -213,7 +216,7 @@ def stream_rows(title, cells, *, with_memory):
     """`cells` has the trainer that each contender sends from."""
     ours = cells["cump"]
     contenders = {name: partial(trainer.time, name) for name, trainer in cells.items()}
-    yield Row(title, ours.device, contenders | {"floor": lambda: ours.bare_copy}, unit="ms")
+    yield Row(title, ours.device, contenders | {"floor": ours.time_bare_copy}, unit="ms")
     if with_memory:
         contenders = {name: partial(trainer.extra_memory, name) for name, trainer in cells.items()}
         yield Row(f"{title}, extra memory", ours.device, contenders, unit="MiB")
