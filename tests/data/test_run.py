@@ -100,7 +100,8 @@ def test_another_sitecustomize_runs_once_and_can_be_imported(is_nested, tmp_path
     write(tmp_path, "import sys; sys.runs = getattr(sys, 'runs', 0) + 1; mark = 5", name="sitecustomize.py")
     program = """
         import sitecustomize, sys
-        print(sitecustomize.mark, sys.runs, [type(each).__name__ for each in sys.meta_path].count("_Finder"))
+        finders = [each for each in sys.meta_path if each.__module__ == "sitecustomize"]
+        print(sitecustomize.mark, sys.runs, len(finders))
     """
     folders = [str(tmp_path), *[SITE] * is_nested, fresh_environment()["PYTHONPATH"]]
     assert cump_run(write(tmp_path, program), env={"PYTHONPATH": ":".join(folders)}).stdout == "5 1 1\n"

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import runpy
 import shlex
@@ -28,3 +29,10 @@ def sim_server(sim_driver):
     server = Server(sim_driver)
     yield server
     server.close()
+
+
+@pytest.fixture
+def no_cuda_in_torch():
+    """For a test that imports torch, whose CUDA runtime can't start on the simulated driver."""
+    if importlib.util.find_spec("torch") and importlib.import_module("torch").version.cuda:
+        pytest.skip("torch is built for CUDA")

@@ -136,9 +136,6 @@ class Server:
                 ),
                 "SIM_SERVER": str(self._folder),
                 "OPENBLAS_NUM_THREADS": "1",
-                # A torch that is built for CUDA can't use this driver, and says so in two ways.
-                "TORCH_CPP_LOG_LEVEL": "ERROR",
-                "PYTHONWARNINGS": "ignore:CUDA initialization",
             }
         )
         self._env["PYTHONPATH"] += os.pathsep + str(Path(__file__).with_name("site"))

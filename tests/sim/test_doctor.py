@@ -28,6 +28,7 @@ def failures(faulty, paths, **options):
     return {(r["source"], r["target"]): r["detail"] for r in results if r["status"] != "ok"}
 
 
+@pytest.mark.usefixtures("no_cuda_in_torch")
 @pytest.mark.parametrize("platform", ["peers", ""], ids=["peers", "no peers"])
 @simulated(timeout=110)
 def test_every_path_passes_between_every_two_gpus(platform):
@@ -43,6 +44,7 @@ def test_every_path_passes_between_every_two_gpus(platform):
     assert code == 0
 
 
+@pytest.mark.usefixtures("no_cuda_in_torch")
 @simulated(timeout=110, SIM_PLATFORM="corrupts-copies-to-1")
 def test_a_corrupted_copy_is_named_by_its_pair_and_path():
     from cump._cli import pairs

@@ -64,7 +64,7 @@ def receive():
     broadcast.close()
 
 
-@pytest.mark.usefixtures("torch")
+@pytest.mark.usefixtures("torch", "no_cuda_in_torch")
 @simulated
 def test_relays_keep_out_of_the_ranks_gpu_work_and_report_a_failed_upload():
     sender, receiver = Peer(send), Peer(receive)

@@ -68,10 +68,14 @@ class Census:
         return found
 
     def _leaks(self):
+        found = self._take()
+        opened = set(found.get("descriptors", ())) - set(self._before.get("descriptors", ()))
+        if any("/dev/nvidia" in each for each in opened):
+            del found["descriptors"]  # A library has looked for GPUs, and the driver keeps pipes too.
         return [
             f"{len(now) - len(self._before[kind])} more {kind}: "
             f"{self._cump.stats() if kind == 'blocks' else sorted(set(now) - set(self._before[kind]))}"
-            for kind, now in self._take().items()
+            for kind, now in found.items()
             if len(now) > len(self._before[kind])
         ]
 

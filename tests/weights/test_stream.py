@@ -6,7 +6,7 @@ import pytest
 
 import cump
 from tests.support.gpu import devices_with_context, stall_stream
-from tests.support.processes import PATIENCE
+from tests.support.processes import PATIENCE, in_fresh_interpreter
 from tests.support.usage import Usage
 
 torch = pytest.importorskip("torch")
@@ -18,6 +18,7 @@ from tests.weights.common import (  # noqa: E402
     in_thread,
     numbered,
     sending,
+    transfer,
     way_to_start,
 )
 
@@ -183,6 +184,16 @@ def test_other_processes_follow_and_one_on_the_host_opens_no_context(device, chi
     contexts = [pipe.recv() for _, pipe in served]
     assert device == "cpu" or contexts == [[0], []]
     children.join(*(process for process, _ in served))
+
+
+@pytest.mark.gpu
+@in_fresh_interpreter
+def test_weights_on_the_host_open_no_context_at_either_end():
+    assert torch.cuda.is_available()
+    own = cump.resident("model", lambda: torch.nn.Linear(99, 99), device="cpu")
+    cump.evict("model")
+    assert_values(transfer(own, torch.nn.Linear(99, 99), 1 << 12).state_dict(), own.state_dict())
+    assert devices_with_context() == []
 
 
 def large(version):
