@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from cump._torch.torch_runtime import gpu_in_use
+
 Modes = tuple[Any, ...] | None
 """None stands for those of a new thread, and is what `read` gives until torch is imported."""
 
@@ -25,7 +27,7 @@ def read() -> Modes:
         (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")),
         torch.is_autocast_cache_enabled(),
         torch.autocast_decrement_nesting(),
-        torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice()) if torch.cuda.is_initialized() else None,
+        None if (gpu := gpu_in_use(torch)) is None else torch._C._cuda_getCurrentStream(gpu),
     )
 
 

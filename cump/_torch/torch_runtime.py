@@ -15,6 +15,17 @@ def when_cuda_starts(torch: Any, action: Callable[[], object]) -> None:
     torch.cuda._lazy_call(action)
 
 
+def gpu_in_use(torch: Any) -> int | None:
+    """The current GPU, if this process has a context there. Asking torch for its stream would open one.
+
+    That torch has initialised CUDA is no sign of it: importing a library can do that.
+    """
+    if not torch.cuda.is_initialized():
+        return None
+    device: int = torch._C._cuda_getDevice()
+    return device if torch._C._cuda_hasPrimaryContext(device) else None
+
+
 def store_of(group: Any) -> Any:
     from torch.distributed import distributed_c10d
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from cump import _core
-from cump._torch import torch_cuda, torch_storage, torch_tensors
+from cump._torch import torch_cuda, torch_runtime, torch_storage, torch_tensors
 from cump._transport import frameworks, targets
 from cump._weights.state import dtype_named
 
@@ -110,7 +110,7 @@ class Streams:
 
 
 def gpus_in_use() -> set[int]:
-    return {torch.cuda.current_device()} if torch.cuda.is_initialized() else set()  # type: ignore[no-untyped-call]
+    return set() if (gpu := torch_runtime.gpu_in_use(torch)) is None else {gpu}
 
 
 def gpu_name(device: int) -> str:

@@ -161,6 +161,17 @@ def test_a_call_that_waits_for_cuda_does_not_start_it():
         assert calls == [1]
 
 
+@in_fresh_interpreter
+def test_a_gpu_is_in_use_only_once_it_has_a_context():
+    assert torch_runtime.gpu_in_use(torch) is None
+    assert hasattr(torch._C, "_cuda_hasPrimaryContext") or not torch.version.cuda
+    if torch.cuda.is_available():
+        torch.cuda.init()
+        assert torch_runtime.gpu_in_use(torch) is None
+        torch.ones(1, device="cuda")
+        assert torch_runtime.gpu_in_use(torch) == 0
+
+
 def test_a_group_gives_its_store_and_timeout():
     store = torch.distributed.HashStore()
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"), mock.patch("sys.excepthook"):

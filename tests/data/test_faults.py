@@ -335,8 +335,15 @@ def test_batches_outlive_their_loader_and_memory_stays_within_the_prefetch():
 
 def test_loaders_run_side_by_side_and_outlive_the_threads_that_began_them():
     loaders = [loader_of(Numbers(), persistent_workers=True, num_workers=1) for _ in range(3)]
+    starting = threading.Lock()  # Some versions of filelock refuse two forks at once.
+
+    def read(loader):
+        with starting:
+            batches = iter(loader)
+        return indices_of(batches)
+
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(indices_of, loaders)) == [EVERY_SAMPLE] * 3
+        assert list(threads.map(read, loaders)) == [EVERY_SAMPLE] * 3
     assert indices_of(itertools.chain(*zip(*loaders, strict=True))) == [
         index for first in range(0, 24, 4) for index in [*range(first, first + 4)] * 3
     ]

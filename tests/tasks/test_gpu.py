@@ -7,7 +7,8 @@ import os
 import pytest
 
 import cump
-from tests.support.processes import PATIENCE
+from tests.support.gpu import devices_with_context
+from tests.support.processes import PATIENCE, in_fresh_interpreter
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("torch")]
 
@@ -46,6 +47,25 @@ def test_a_ruined_context_on_any_thread_replaces_the_replica_and_each_call_that_
         value, successor = call(0).result(PATIENCE)
         assert value == 1 and successor != pid
         del caught
+
+
+class Initialised:
+    def __init__(self):
+        import torch
+
+        torch.cuda.init()  # As importing a library can.
+
+    def contexts(self):
+        return devices_with_context()
+
+
+@in_fresh_interpreter
+def test_neither_a_call_nor_a_map_opens_a_context_where_cuda_is_only_initialised():
+    here = Initialised()
+    with cump.Actor(Initialised) as actor, cump.Pool(1) as pool:
+        assert [actor.remote.contexts().result(PATIENCE) for _ in range(2)] == [[], []]
+        assert list(pool.imap(abs, [-1])) == [1]
+    assert here.contexts() == []
 
 
 class Busy:

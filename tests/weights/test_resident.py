@@ -178,7 +178,8 @@ def run_compiled(device):
 
 def test_it_runs_under_torch_compile(device, children):
     env = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    children.run(run_compiled, device, method=way_to_start(device), env=env)
+    # Given a GPU, the compiler reads its generator, which a fork can't.
+    children.run(run_compiled, device, method="spawn", env=env)
 
 
 def load_and_measure(pipe, source, device):

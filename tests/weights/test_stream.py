@@ -189,10 +189,13 @@ def test_other_processes_follow_and_one_on_the_host_opens_no_context(device, chi
 @pytest.mark.gpu
 @in_fresh_interpreter
 def test_weights_on_the_host_open_no_context_at_either_end():
-    assert torch.cuda.is_available()
+    torch.cuda.init()  # As importing a library can.
     own = cump.resident("model", lambda: torch.nn.Linear(99, 99), device="cpu")
     cump.evict("model")
     assert_values(transfer(own, torch.nn.Linear(99, 99), 1 << 12).state_dict(), own.state_dict())
+    stream = cump.WeightStream(BUCKET)
+    with stream.subscribe() as receiver, sending(stream, own.state_dict().items()):
+        assert_values(dict(receiver.tensors(PATIENCE)), own.state_dict())
     assert devices_with_context() == []
 
 
