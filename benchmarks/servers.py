@@ -4,6 +4,7 @@ Each server has one model process, with one thread, and the same largest batch a
 cump and LitServe both stand behind FRONTS processes of FastAPI on uvicorn. mosec has its own front, in Rust.
 """
 
+import gc
 import os
 import sys
 from typing import Any
@@ -32,6 +33,7 @@ def cump_app() -> Any:
     async def encode(request: Request) -> JSONResponse:
         return JSONResponse(answer(await encoder.remote.many((await request.json())["tokens"])))
 
+    gc.freeze()  # A full collection would otherwise hold this worker's requests for 25 ms.
     return app
 
 
