@@ -30,10 +30,10 @@ def make_current(ordinal: int) -> None:
 def stream_setters() -> list[Callable[[], object]]:
     """Calls that give a new thread this one's current streams, where those aren't the default ones."""
     setters: list[Callable[[], object]] = []
-    cuda = getattr(torch := sys.modules.get("torch"), "cuda", None)
-    is_in_use = cuda is not None and torch_runtime.gpu_in_use(torch) is not None
-    if cuda is not None and is_in_use and (stream := cuda.current_stream()).cuda_stream:
-        setters.append(functools.partial(cuda.set_stream, stream))
+    torch: Any = sys.modules.get("torch")
+    is_in_use = hasattr(torch, "cuda") and torch_runtime.gpu_in_use(torch) is not None
+    if is_in_use and (stream := torch.cuda.current_stream()).cuda_stream:
+        setters.append(functools.partial(torch.cuda.set_stream, stream))
     cuda = getattr(sys.modules.get("cupy"), "cuda", None)
     if cuda is not None and is_initialised() and (stream := cuda.get_current_stream()).ptr:
         setters += [cuda.Device().use, stream.use]
